@@ -1,0 +1,23 @@
+"""3D dense captioning: box every object of an indoor scan and describe it in a sentence."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "load", "metrics", "ops", "read_annotations", "read_scan", "viz"]
+
+# Imported on first use, so that the command line starts without PyTorch.
+_HOMES = {
+    "InputError": "structures.errors",
+    "load": "inference.model",
+    "read_annotations": "formats.annotations",
+    "read_scan": "formats.scans",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

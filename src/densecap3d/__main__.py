@@ -1,0 +1,4 @@
+from densecap3d.cli.main import main
+
+if __name__ == "__main__":
+    main()

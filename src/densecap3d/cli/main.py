@@ -1,0 +1,39 @@
+"""The entry point behind `densecap3d`, `lightning` and `python -m densecap3d`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from densecap3d import __version__
+from densecap3d.structures.errors import InputError
+
+# Command: its module in this package, which has `run(command, args)`, and its line in the help.
+COMMANDS = {
+    "fit": ("trainer", "train a model through detection, joint MLE and SCST"),
+    "validate": ("trainer", "score a checkpoint on the validation scans"),
+    "test": ("trainer", "the same, logged as test/ (ScanNet's test scans have no labels)"),
+    "predict": ("trainer", "write the online benchmark's submission"),
+    "prepare": ("trainer", "check the data and build its cache"),
+    "describe": ("describe", "box and caption the objects of your own scans"),
+    "score": ("score", "score any model's predictions"),
+    "synth": ("synth", "generate furnished rooms with captions"),
+    "import-weights": ("import_weights", "turn a published checkpoint into ours"),
+    "doctor": ("doctor", "try each device, back end and runtime"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run one command. A user's mistake ends it with one message and exit status 2."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="densecap3d", description="3D dense captioning of indoor scans.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    module = import_module(f"densecap3d.cli.{COMMANDS[command][0]}")
+    try:
+        module.run(command, list(argv[1:]))
+    except (InputError, OSError) as error:
+        parser.exit(2, f"densecap3d {command}: error: {error}\n")

@@ -1,0 +1,1 @@
+"""The shard cache, training samples and the LightningDataModule."""

@@ -1,0 +1,1 @@
+"""Load a checkpoint, describe a scan, import published weights."""

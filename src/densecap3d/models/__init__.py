@@ -1,0 +1,1 @@
+"""The networks and caption decoding."""

@@ -1,0 +1,1 @@
+"""Point and box operations."""

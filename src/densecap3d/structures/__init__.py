@@ -1,0 +1,1 @@
+"""The typed records that flow upward through the packages."""

@@ -1,0 +1,46 @@
+"""A batch of scenes as the training and evaluation steps receive it."""
+
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from densecap3d.structures.scan import ObjectKey
+
+
+class Groups(NamedTuple):
+    """The outcome of a `Grouping`, as rows of the input points."""
+
+    centers: Tensor  # (B, M) in sampling order
+    neighbors: Tensor  # (B, M, S) padded with each ball's first point
+
+
+@dataclass
+class Batch:
+    """B scenes of N points, K >= 1 box slots each, and C >= 0 captions in all. Indices are int64."""
+
+    scene_ids: list[str]
+    draws: list[int]  # per scene, the epoch or the evaluation seed that chose its points
+    points: Tensor  # (B, N, channels)
+    groups: Groups | None
+    point_box: Tensor  # (B, N) the slot of each point's object, cropped out or not; -1 if it has none
+
+    center: Tensor  # (B, K, 3)
+    size: Tensor  # (B, K, 3)
+    label: Tensor  # (B, K)
+    present: Tensor  # (B, K) bool, false for padding and for boxes that the crop removed
+    rest_center: Tensor  # (B, K, 3) before augmentation
+    rest_size: Tensor  # (B, K, 3) before augmentation
+    turn: Tensor  # (B, 3, 3) the mirrorings and quarter turns as a signed permutation: p' = turn @ p
+
+    caption_words: Tensor  # (C, T) word ids without `sos` and `eos`, padded with PAD
+    caption_scene: Tensor  # (C,) the row of the scene
+    caption_box: Tensor  # (C,) the slot of the object, which is always present
+    caption_keys: list[ObjectKey]
+
+    def pin_memory(self) -> Self:
+        """Called by the DataLoader, so that the copy to a GPU overlaps with the step before."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        pinned = {name: value.pin_memory() for name, value in values.items() if isinstance(value, Tensor)}
+        groups = self.groups and Groups(*(index.pin_memory() for index in self.groups))
+        return replace(self, groups=groups, **pinned)  # type: ignore[arg-type]

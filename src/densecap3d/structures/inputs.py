@@ -1,0 +1,51 @@
+"""What a network needs from the data."""
+
+from dataclasses import dataclass
+
+MULTIVIEW_CHANNELS = 128
+
+
+@dataclass(frozen=True)
+class Features:
+    """The channels that follow xyz in a network's input, in this order.
+
+    Args:
+        color: Three channels, (RGB - mean) / 256.
+        normal: Three channels, the unit surface normal.
+        multiview: 128 channels of ENet image features.
+        height: One channel, the height above the floor.
+    """
+
+    color: bool = True
+    normal: bool = True
+    multiview: bool = False
+    height: bool = True
+
+    @property
+    def channels(self) -> int:
+        """The width of the input, xyz included."""
+        return 3 + 3 * self.color + 3 * self.normal + MULTIVIEW_CHANNELS * self.multiview + self.height
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One level of sampling and grouping.
+
+    Args:
+        centers: How many points farthest point sampling keeps.
+        radius: The radius in metres of the ball around each.
+        neighbors: How many points a ball holds at most.
+    """
+
+    centers: int
+    radius: float
+    neighbors: int
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The input of one network: point count, channels, and a first grouping that loaders can do ahead."""
+
+    points: int
+    features: Features
+    grouping: Grouping | None = None

@@ -1,0 +1,1 @@
+"""LightningModules, and the callbacks that schedule, reward and evaluate them."""

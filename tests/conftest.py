@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def pytest_configure():
+    torch.set_num_threads(1)  # the tests run in one process per core
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real scans, captions, weights and reference outputs."""
+    folder = os.environ.get("DENSECAP3D_TEST_DATA")
+    if not folder:
+        pytest.skip("DENSECAP3D_TEST_DATA is not set")
+    return Path(folder).resolve()
