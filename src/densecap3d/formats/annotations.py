@@ -1,0 +1,143 @@
+"""Captions from ScanRefer, Nr3D, Sr3D and evaluation corpus files."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from densecap3d.formats.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_TOKENS, check_count
+from densecap3d.formats.textfiles import parse_id, read_json, read_table
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import Annotation, References
+from densecap3d.text.tokenize import tokenize, tokenize_utterance
+
+Tokens = Literal["given", "utterance"]
+
+FOLDER_LAYOUTS = (
+    ("ScanRefer_filtered_train.json", "ScanRefer_filtered_val.json"),
+    ("ScanRefer_filtered.json",),
+    ("ScanRefer_filtered_organized.json",),
+    ("nr3d.csv",),
+    ("nr3d_train.json", "nr3d_val.json"),
+    ("sr3d.csv",),
+)
+"""The files that a folder stands for: those of the first row that it has any of."""
+
+# ScanRefer has tokens made of spaces, so only the spaces that touch a word separate tokens.
+_SEPARATOR = re.compile(r"(?<=[^ ]) | (?=[^ ])")
+
+
+def read_annotations(path: Path | str, tokens: Tokens = "given") -> list[Annotation]:
+    """Every caption in a ScanRefer file or folder, `nr3d.csv`, `sr3d.csv` or a corpus file, in order.
+
+    Args:
+        path: The file or folder.
+        tokens: "given" takes the file's token lists, and tokenises captions that have none. "utterance"
+            splits the text of Nr3D and Sr3D tables as Vote2Cap-DETR does.
+    """
+    annotations = []
+    for file in annotation_files(Path(path)):
+        is_table = file.suffix.lower() in (".csv", ".tsv")
+        found = list(_read_referit3d(file, tokens) if is_table else _read_json(file))
+        if not found:
+            raise InputError(f"{file}: holds no captions")
+        annotations += found
+    return annotations
+
+
+def annotation_files(path: Path) -> list[Path]:
+    """The file itself, or the caption files of a folder."""
+    if not path.is_dir():
+        return [path]
+    for names in FOLDER_LAYOUTS:
+        if files := [path / name for name in names if (path / name).exists()]:
+            return files
+    raise InputError(f"{path}: holds no ScanRefer_filtered_{{train,val}}.json, nr3d.csv or sr3d.csv")
+
+
+def references(annotations: Iterable[Annotation]) -> References:
+    """The captions grouped by object, in order of appearance."""
+    grouped: References = {}
+    for note in annotations:
+        grouped.setdefault((note.scene_id, note.object_id), []).append(note.tokens)
+    return grouped
+
+
+def _read_json(path: Path) -> Iterator[Annotation]:
+    content = read_json(path)
+    if isinstance(content, dict) and any("|" in key for key in content):
+        yield from _read_corpus(path, content)
+        return
+    records = content
+    if isinstance(content, dict):  # the organized file nests its records by scan, object and annotation
+        records = [content]
+        for _ in range(3):
+            if not all(isinstance(level, dict) for level in records):
+                records = None
+                break
+            records = [value for level in records for value in level.values()]
+    if not isinstance(records, list):
+        raise InputError(f"{path}: neither ScanRefer records nor a corpus keyed by scan|object id|name")
+    for number, record in enumerate(records, 1):
+        where = f"{path}, record {number}"
+        if not isinstance(record, dict):
+            raise InputError(f"{where}: not a record with scene_id, object_id and description")
+        fields = {key.strip().lower(): value for key, value in record.items()}
+        words = (
+            fields.get("token") or fields.get("tokens") or tokenize(_text(where, fields.get("description")))
+        )
+        yield _annotation(
+            where, fields.get("scene_id"), fields.get("object_id"), fields.get("object_name"), words
+        )
+
+
+def _read_corpus(path: Path, corpus: dict[str, Any]) -> Iterator[Annotation]:
+    for key, captions in corpus.items():
+        where = f"{path}, key {key!r:.80}"
+        if key.count("|") < 2 or not isinstance(captions, list):
+            raise InputError(f"{where}: expected scan|object id|name with a list of captions")
+        scene_id, object_id, name = key.split("|", 2)
+        for caption in captions:
+            words = _SEPARATOR.split(_text(where, caption))
+            words = words[words[0] == "sos" : len(words) - (words[-1] == "eos")]
+            yield _annotation(where, scene_id, object_id, name, words)
+
+
+def _read_referit3d(path: Path, tokens: Tokens) -> Iterator[Annotation]:
+    rows = read_table(path, ("scan_id", "target_id"), ("instance_type", "utterance", "tokens"))
+    for where, row in rows:
+        if tokens == "utterance":
+            words = tokenize_utterance(_text(where, row.get("utterance")))
+        else:
+            words = _token_list(where, row.get("tokens")) or tokenize(_text(where, row.get("utterance")))
+        yield _annotation(where, row["scan_id"], row["target_id"], row.get("instance_type"), words)
+
+
+def _token_list(where: str, cell: str | None) -> Any:
+    try:
+        return cell and ast.literal_eval(cell)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise InputError(f"{where}: the tokens {cell!r:.60} are not a list like ['a', 'chair']") from None
+
+
+def _text(where: str, text: object) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"{where}: the caption's text is missing")
+    check_count(where, len(text), MAX_CAPTION_CHARACTERS, "characters in a caption")
+    return text
+
+
+def _annotation(where: str, scene_id: object, object_id: object, name: object, words: object) -> Annotation:
+    if not isinstance(scene_id, str | int) or not str(scene_id).strip():
+        raise InputError(f"{where}: the scan's id is missing")
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise InputError(f"{where}: the tokens are not a list of strings")
+    check_count(where, len(words), MAX_CAPTION_TOKENS, "tokens in a caption")
+    return Annotation(
+        sys.intern(str(scene_id).strip()),
+        parse_id(object_id, where, "the object's id"),
+        str(name or ""),
+        tuple(map(sys.intern, words)),
+    )
