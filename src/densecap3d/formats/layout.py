@@ -13,7 +13,7 @@ from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
 
 SCAN_NAME = re.compile(r"scene\d+_\d+")
-SIDE_FOLDERS = ("", "meta_data", "Tasks/Benchmark", "tasks", "scannet", "scannet/meta_data")
+SIDE_FOLDERS = ("", "meta_data", "Tasks/Benchmark", "tasks")
 """Where label map and split lists are looked for, in a folder and in its parent."""
 
 
@@ -65,16 +65,25 @@ class Layout:
             )
         self.raw = next(iter(self.scans.values())).raw
 
+    @property
+    def array_folder(self) -> Path:
+        """Where arrays and multiview features are, if there are any."""
+        return _array_folder(self.root)
+
+    @cached_property
+    def label_map_path(self) -> Path | None:
+        """The label map in or beside the root."""
+        return find_side_file(scannet.LABEL_MAP, [self.root])
+
     @cached_property
     def label_map(self) -> scannet.LabelMap:
-        """The label map in or beside the root."""
-        path = find_side_file(scannet.LABEL_MAP, [self.root])
-        if path is None:
+        """The content of the label map, which must be there."""
+        if self.label_map_path is None:
             raise InputError(
                 f"{self.root}: {scannet.LABEL_MAP} is missing. Get it with ScanNet's "
                 "`download-scannet.py --label_map` and put it beside the scans folder"
             )
-        return scannet.read_label_map(path)
+        return scannet.read_label_map(self.label_map_path)
 
 
 def find_side_file(name: str, folders: Iterable[Path]) -> Path | None:
@@ -113,8 +122,12 @@ def _find_raw(root: Path) -> dict[str, ScanFiles]:
     return scans
 
 
+def _array_folder(root: Path) -> Path:
+    return root / "scannet_data" if (root / "scannet_data").is_dir() else root
+
+
 def _find_arrays(root: Path) -> dict[str, ScanFiles]:
-    folder = root / "scannet_data" if (root / "scannet_data").is_dir() else root
+    folder = _array_folder(root)
     matches = (arrays.ARRAY_NAME.fullmatch(entry.name) for entry in os.scandir(folder))
     names = {match[1] for match in matches if match and not match[1].startswith(".")}
     return {name: ScanFiles(name, folder, raw=False) for name in names}

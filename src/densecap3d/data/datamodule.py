@@ -1,0 +1,203 @@
+"""ScanNet scans with ScanRefer, Nr3D or Sr3D captions, for Lightning."""
+
+import gc
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Literal
+
+import torch
+from lightning import LightningDataModule
+from lightning.fabric.utilities.data import suggested_max_num_workers
+from torch.utils.data import DataLoader
+
+from densecap3d.data.catalog import Catalog, Request, Split, open_catalog
+from densecap3d.data.dataset import NO_OBJECTS, BatchDataset, Captions, Scans
+from densecap3d.data.sampling import Draw, Epoch, Plan, PlanSampler, generator
+from densecap3d.data.shards import read_shard
+from densecap3d.formats.annotations import Tokens
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Inputs
+from densecap3d.structures.scan import Objects, References, Scan
+from densecap3d.text.vocabulary import Vocabulary
+
+MAX_WORKERS = 16
+
+
+class ScanDataModule(LightningDataModule):
+    """Checks and caches the data, and loads it in batches. The model calls `open` to say what it needs.
+
+    Args:
+        scans: A ScanNet root, its `scans` folder, or a `scannet_data` folder of arrays.
+        annotations: A ScanRefer folder or file, `nr3d.csv` or `sr3d.csv`.
+        cache: The folder for prepared scans, which runs and data sets can share.
+        multiview: The ENet features of a model that takes them; by default `enet_feats_maxpool.hdf5` beside
+            the arrays.
+        tokens: "given" uses the annotations' own tokens; "utterance" splits Nr3D's and Sr3D's text as
+            Vote2Cap-DETR does.
+        workers: Loader processes per device; by default chosen from the cores and the accelerator.
+        eval_batch_size: Scenes per process in a validation, test or prediction batch.
+        eval_seeds: How many times each scene is evaluated, with other points each time.
+        predict_split: The scans to predict on; by default the test scans, or the validation scans if there
+            are none.
+    """
+
+    def __init__(
+        self,
+        scans: Path = Path("data/scannet"),
+        annotations: Path | None = Path("data/scanrefer"),
+        cache: Path = Path("cache"),
+        multiview: Path | None = None,
+        tokens: Tokens = "given",
+        workers: int | None = None,
+        eval_batch_size: int = 8,
+        eval_seeds: int = 1,
+        predict_split: Literal["test", "val"] | None = None,
+    ) -> None:
+        super().__init__()
+        if min(eval_batch_size, eval_seeds) < 1 or (workers or 0) < 0:
+            raise InputError(
+                "data.eval_batch_size and data.eval_seeds must be at least 1, and data.workers 0"
+            )
+        self.scans, self.cache = Path(scans).expanduser(), Path(cache).expanduser()
+        self.annotations = None if annotations is None else Path(annotations).expanduser()
+        self.multiview = None if multiview is None else Path(multiview).expanduser()
+        self.tokens, self.workers, self.predict_split = tokens, workers, predict_split
+        self.eval_batch_size, self.eval_seeds = eval_batch_size, eval_seeds
+        self.epoch: Epoch | None = None
+        self.vocabulary = Vocabulary()
+        self._request: Request | None = None
+
+    def open(
+        self,
+        inputs: Inputs,
+        splits: Collection[Split],
+        *,
+        undescribed: bool,
+        described: bool = True,
+        seed: int,
+    ) -> None:
+        """Check the data and build its cache, or raise one `InputError` that lists all that is wrong.
+
+        Args:
+            inputs: The network's input.
+            splits: The splits that will be loaded.
+            undescribed: Whether scans without captions are needed too.
+            described: Whether captions are needed.
+            seed: Seeds the training draws. Evaluation does not depend on it.
+        """
+        self._seed = seed
+        request = Request(
+            *(self.scans, self.annotations, self.cache, self.multiview, self.tokens, self.predict_split),
+            *(inputs, frozenset(splits), described, undescribed),
+        )
+        if request == self._request:
+            return
+        self._catalog: Catalog = open_catalog(request, _cores() if self.workers is None else self.workers)
+        self._request, self._inputs, self._scans = request, inputs, Scans(self._catalog)
+        self._objects: dict[str, Objects] = {}
+        self._loaders: dict[Split, DataLoader] = {}
+        captions = (tokens for group in self.references("train").values() for tokens in group)
+        self.vocabulary = Vocabulary.from_captions([*filter(str.strip, tokens)] for tokens in captions)
+        self._encoded_with = self.vocabulary
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the opened splits' scans and captions that ignores where and when they were stored."""
+        return self._catalog.fingerprint
+
+    def references(self, split: Split) -> References:
+        """The captions of a split, by object."""
+        return self._catalog.references[split]
+
+    def scene_ids(self, split: Split, described: bool) -> list[str]:
+        """The sorted scans of an opened split: all of them, or those with captions."""
+        if described:
+            return sorted({scene_id for scene_id, _ in self.references(split)})
+        return self._catalog.scene_ids[split]
+
+    def scan(self, scene_id: str) -> Scan:
+        """A scan as the cache holds it."""
+        return self._scans[scene_id]
+
+    def objects(self, scene_id: str) -> Objects:
+        """The true boxes of a scan, in the order of a batch's slots. A test scan has none."""
+        if scene_id not in self._objects:
+            self._objects[scene_id] = read_shard(self._scans.path(scene_id)).scan.objects or NO_OBJECTS
+        return self._objects[scene_id]
+
+    def steps(self, epoch: Epoch) -> int:
+        """How many batches each process has in an epoch."""
+        return len(self._train_plan(epoch))
+
+    def train_dataloader(self) -> DataLoader:
+        """Always the same loader, which follows `epoch`."""
+        if self._encoded_with.words != self.vocabulary.words:
+            self._loaders.pop("train", None)
+            self._encoded_with = self.vocabulary
+        return self._loader("train", lambda: self._train_plan(self.epoch))
+
+    def val_dataloader(self) -> DataLoader:
+        """The described validation scans, or all of them while `epoch` has no captions."""
+        return self._loader(
+            "val", lambda: self._eval_plan("val", self.epoch is None or self.epoch.captions != 0)
+        )
+
+    def test_dataloader(self) -> DataLoader:
+        """The validation scans again, since ScanNet's test scans have no labels."""
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> DataLoader:
+        """The test scans, or the described validation scans."""
+        return self._loader("predict", lambda: self._eval_plan("predict", bool(self.references("predict"))))
+
+    def _train_plan(self, epoch: Epoch | None) -> Plan:
+        if epoch is None:
+            raise RuntimeError(
+                "assign the datamodule's `epoch` before training, as the schedule callback does"
+            )
+        names = self.scene_ids("train", described=epoch.captions != 0)
+        order = generator("order", self._seed, epoch.number).permutation(len(names))
+        draws = [
+            Draw(names[row], epoch.number, self._seed, epoch.augmentation, epoch.captions) for row in order
+        ]
+        return Plan(draws, epoch.batch_size, *self._place(), epoch.skip)
+
+    def _eval_plan(self, split: Split, described: bool) -> Plan:
+        assert self._request is not None
+        names = self.scene_ids(split, described and self._request.described)
+        draws = [Draw(name, number) for number in range(self.eval_seeds) for name in names]
+        return Plan(draws, self.eval_batch_size, *self._place())
+
+    def _place(self) -> tuple[int, int]:
+        """This process's rank, and the number of processes."""
+        return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
+
+    def _loader(self, split: Split, plan: Callable[[], Plan]) -> DataLoader:
+        if split not in self._loaders:
+            captions = Captions(self.references(split) if split == "train" else {}, self.vocabulary)
+            device = "cpu" if self.trainer is None else self.trainer.strategy.root_device.type
+            workers = self._default_workers(device) if self.workers is None else self.workers
+            self._loaders[split] = DataLoader(
+                BatchDataset(self._scans, self._inputs, captions),
+                batch_size=None,
+                sampler=PlanSampler(plan),
+                num_workers=workers,
+                persistent_workers=workers > 0,
+                worker_init_fn=_start_worker,
+                pin_memory=device == "cuda",
+                generator=torch.Generator(),
+            )
+        return self._loaders[split]
+
+    def _default_workers(self, device: str) -> int:
+        """On a CPU, workers take their cores from the training step."""
+        cores = _cores() // (1 if self.trainer is None else self.trainer.num_devices)
+        return min(cores // 8 if device == "cpu" else max(cores - 1, 1), MAX_WORKERS)
+
+
+def _cores() -> int:
+    return suggested_max_num_workers(1) + 1
+
+
+def _start_worker(_: int) -> None:
+    gc.freeze()  # a collection would write to, and so copy, every page of objects that came with the fork

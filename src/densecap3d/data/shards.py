@@ -1,0 +1,78 @@
+"""One prepared scan as an HDF5 file that carries its own checksum."""
+
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.limits import MAX_SCAN_BYTES, check_size
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import Objects, Scan
+
+FORMAT = 1
+"""Raise it when the layout changes, or when the same sources would now give other values."""
+
+CHECKSUM_BYTES = 32
+
+
+class Shard(NamedTuple):
+    """The kept points of a scan, and where in its source file they were."""
+
+    scan: Scan
+    rows: np.ndarray  # (N,) ascending
+    source_points: int
+
+
+def write_shard(path: Path, scan: Scan, rows: np.ndarray) -> None:
+    """Store some rows of a scan and all its boxes."""
+    per_point = {
+        "xyz": scan.xyz,
+        "rgb": scan.rgb,
+        "normals": scan.normals,
+        "point_object_id": scan.point_object_id,
+    }
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        file.attrs.update(format=FORMAT, name=scan.name, source_points=len(scan.xyz))
+        file["rows"] = rows.astype(np.int32)
+        for name, values in per_point.items():
+            if values is not None:
+                file[name] = values.take(rows, axis=0)
+        if (objects := scan.objects) is not None:
+            file["boxes"] = np.column_stack([objects.center, objects.size, objects.label, objects.object_id])
+    write_checked(path, image.getvalue())
+
+
+def read_shard(path: Path) -> Shard:
+    """Read a whole shard. No file stays open."""
+    with h5py.File(io.BytesIO(read_checked(path))) as file:
+        if (version := file.attrs["format"]) > FORMAT:
+            raise InputError(f"{path}: shard format {version} needs a newer densecap3d")
+        name, source_points = file.attrs["name"], int(file.attrs["source_points"])
+        data = {key: file[key][()] for key in file}
+    objects = None
+    if (boxes := data.pop("boxes", None)) is not None:
+        center, size = boxes[:, :3].astype(np.float32), boxes[:, 3:6].astype(np.float32)
+        objects = Objects(center, size, boxes[:, 6].astype(np.int64), boxes[:, 7].astype(np.int64))
+    rows = data.pop("rows")
+    return Shard(Scan(name, objects=objects, **data), rows, source_points)
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Write atomically, with a checksum at the end, where HDF5 tools ignore it."""
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        file.writelines([content, xxh3_128_hexdigest(content).encode()])
+
+
+def read_checked(path: Path) -> bytes:
+    """The content of a file from `write_checked`, if it is whole."""
+    check_size(path, MAX_SCAN_BYTES)
+    with path.open("rb") as file:
+        content, checksum = file.read(max(path.stat().st_size - CHECKSUM_BYTES, 0)), file.read()
+    if xxh3_128_hexdigest(content).encode() != checksum:
+        raise InputError(f"{path}: this cache file is damaged. Delete it and run again to rebuild it")
+    return content
