@@ -1,0 +1,181 @@
+"""Any model's predictions: the online benchmark's submission, and Scan2Cap's `pred_val.json`."""
+
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.limits import (
+    MAX_CAPTION_CHARACTERS,
+    MAX_CAPTION_TOKENS,
+    MAX_OBJECTS,
+    MAX_TEXT_BYTES,
+    check_count,
+)
+from densecap3d.formats.textfiles import read_text
+from densecap3d.structures.classes import CLASSES
+from densecap3d.structures.detections import Proposals
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import ObjectKey
+
+# The benchmark's order of corners: the top face, then the bottom face.
+CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in ((1, 1), (1, -1), (-1, -1), (-1, 1))])
+SHAPES = {"box": CORNERS.shape, "sem_prob": (len(CLASSES),), "obj_prob": (2,)}
+SLACK = 0.01  # metres by which a corner may miss its axis-aligned box
+_OBJECT_KEY = re.compile(r"\s*([^|]*[^|\s])\s*\|\s*([0-9]{1,10})\s*\|")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Captioned boxes by scene. All are kept, and their centres stand in for the query positions."""
+
+    scenes: dict[str, Proposals]
+    unknown_fields: set[str]  # names in the entries that the benchmark does not define
+
+
+@dataclass(frozen=True)
+class MatchedCaptions:
+    """Captions that another evaluator has matched to objects, without markers. A miss is empty."""
+
+    captions: dict[ObjectKey, str]
+    stray_keys: int  # keys not of the form scan|object id|name
+
+
+def read_predictions(path: Path) -> Submission | MatchedCaptions:
+    """Read a submission or a `pred_val.json`, plain or zipped. Captions may come with or without markers."""
+    text = _unzip(path) if path.suffix.lower() == ".zip" else read_text(path)
+    try:
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: cut short or not valid JSON ({error})") from None
+    if not isinstance(content, dict) or not content:
+        raise InputError(f"{path}: expected boxes by scan id, or captions by scan|object id|name")
+    if any("|" in key for key in content):
+        return _matched_captions(path, content)
+    scenes = {
+        scene_id: scene_proposals(entries, f"{path}, {scene_id!r:.80}")
+        for scene_id, entries in content.items()
+    }
+    fields = {name for entries in content.values() for entry in entries for name in entry}
+    return Submission(scenes, fields - {"caption", *SHAPES})
+
+
+def scene_proposals(entries: object, where: str = "") -> Proposals:
+    """One scene's list of entries, which may be empty, in float64. Errors start with `where`."""
+    if not isinstance(entries, list):
+        raise InputError(f"{where}: expected a list of boxes")
+    check_count(where, len(entries), MAX_OBJECTS, "boxes")
+    arrays = {name: np.empty((len(entries), *shape)) for name, shape in SHAPES.items()}
+    captions = []
+    for row, entry in enumerate(entries):
+        place = f"{where}, box {row + 1}"
+        if not isinstance(entry, dict):
+            raise InputError(f"{place}: expected a record with caption, {', '.join(SHAPES)}")
+        captions.append(_words(place, entry.get("caption")))
+        for name, array in arrays.items():
+            array[row] = _numbers(place, name, entry.get(name))
+    corners = arrays["box"]
+    low, high = corners.min(1), corners.max(1)
+    turned = (np.minimum(corners - low[:, None], high[:, None] - corners) > SLACK).any((1, 2))
+    if turned.any():
+        raise InputError(f"{where}, box {turned.argmax() + 1}: not the corners of an axis-aligned box")
+    center, size = torch.from_numpy((low + high) / 2), torch.from_numpy(high - low)
+    objectness, class_prob = torch.from_numpy(arrays["obj_prob"][:, 1]), torch.from_numpy(arrays["sem_prob"])
+    every = torch.ones(len(entries), dtype=torch.bool)
+    return Proposals(center, size, objectness, class_prob, center, every, every, captions)
+
+
+def write_submission(path: Path, scenes: Mapping[str, Proposals]) -> None:
+    """Write the kept proposals and their captions as the online benchmark's zip."""
+    content = {scene_id: _entries(scenes[scene_id]) for scene_id in sorted(scenes)}
+    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("pred.json", json.dumps(content, allow_nan=False))
+
+
+def _entries(proposals: Proposals) -> list[dict[str, Any]]:
+    center, size, objectness, class_prob = (
+        values[proposals.kept].double().numpy()
+        for values in (proposals.center, proposals.size, proposals.objectness, proposals.class_prob)
+    )
+    corners = center[:, None] + CORNERS * size[:, None] / 2
+    columns = proposals.captions, corners.tolist(), class_prob.tolist(), objectness.tolist()
+    return [
+        {
+            "caption": f"sos {words} eos" if words else "sos eos",
+            "box": box,
+            "sem_prob": classes,
+            "obj_prob": [1 - p, p],
+        }
+        for words, box, classes, p in zip(*columns, strict=True)
+    ]
+
+
+def _unzip(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if PurePosixPath(name).match("[!.]*.json")]
+            if len(members) != 1:
+                raise InputError(f"{path}: must hold one pred.json, but holds {len(members)} JSON files")
+            check_count(path, archive.getinfo(members[0]).file_size, MAX_TEXT_BYTES, "bytes when unpacked")
+            return zipfile.Path(archive, members[0]).read_text(encoding="utf-8-sig")
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: not a readable zip of UTF-8 text ({error})") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if record.setdefault(key.strip(), value) is not value:
+            raise ValueError(f"the key {key!r:.80} appears twice")
+    return record
+
+
+def _matched_captions(path: Path, content: dict[str, Any]) -> MatchedCaptions:
+    captions: dict[ObjectKey, str] = {}
+    stray = 0
+    for key, value in content.items():
+        if not (match := _OBJECT_KEY.match(key)):
+            stray += 1
+            continue
+        where, texts = f"{path}, key {key!r:.80}", value if isinstance(value, list) else [value]
+        if len(texts) > 1:
+            raise InputError(f"{where}: {len(texts)} captions, but an object is scored on one")
+        words = _words(where, texts[0]) if texts else ""
+        if captions.setdefault((match[1], int(match[2])), words) != words:
+            raise InputError(f"{where}: another key gives this object a different caption")
+    if not captions:
+        raise InputError(f"{path}: no key has the form scan|object id|name")
+    return MatchedCaptions(captions, stray)
+
+
+def _words(where: str, caption: object) -> str:
+    """The caption without its markers."""
+    if not isinstance(caption, str):
+        raise InputError(f"{where}: the caption is missing or not text")
+    check_count(where, len(caption), MAX_CAPTION_CHARACTERS, "characters in a caption")
+    words = re.split(r"\s", caption.strip())
+    words = words[words[0] == "sos" : len(words) - (words[-1] == "eos")]
+    check_count(where, len(words), MAX_CAPTION_TOKENS, "tokens in a caption")
+    return " ".join(words)
+
+
+def _numbers(where: str, name: str, value: object) -> np.ndarray:
+    try:
+        array = np.array(value, float)
+    except (TypeError, ValueError, OverflowError):
+        array = np.empty(0)
+    if array.shape != SHAPES[name]:
+        raise InputError(f"{where}: {name} must be {' x '.join(map(str, SHAPES[name]))} numbers")
+    if not np.isfinite(array).all():
+        raise InputError(f"{where}: {name} holds a value that is not finite")
+    if name != "box" and not 0 <= array.min() <= array.max() <= 1.001:
+        raise InputError(f"{where}: {name} must hold probabilities, from 0 to 1")
+    return array

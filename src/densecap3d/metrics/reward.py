@@ -1,0 +1,47 @@
+"""The reward of self-critical sequence training."""
+
+from collections import defaultdict
+from itertools import count
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from densecap3d.metrics.functional import cider
+from densecap3d.metrics.ngrams import NgramIndex
+from densecap3d.structures.scan import ObjectKey, References
+from densecap3d.text.vocabulary import EOS, PAD, SPECIALS, Vocabulary
+
+
+class CiderReward:
+    """CIDEr-D of words + `eos` against uncut references, with the document frequencies of all of them.
+
+    Reference words outside the vocabulary get ids of their own, so `unk` earns nothing.
+    """
+
+    def __init__(self, references: References, vocabulary: Vocabulary) -> None:
+        known = {word: index for word, index in vocabulary.ids.items() if index >= len(SPECIALS)}
+        word_id = defaultdict(count(len(vocabulary)).__next__, known).__getitem__
+        encoded = [
+            [[*map(word_id, " ".join(tokens).split()), EOS] for tokens in captions]
+            for captions in references.values()
+        ]
+        self.rows = {key: row for row, key in enumerate(references)}
+        self.index = NgramIndex(encoded).float()
+
+    def to(self, device: torch.device | str) -> Self:
+        """Move the index, in place."""
+        self.index.to(device)
+        return self
+
+    def __call__(self, tokens: Tensor, keys: list[ObjectKey]) -> Tensor:
+        """(C, G) rewards from 0 to 10 for G captions of each of C objects.
+
+        `tokens` is (C, G, T): words, `EOS`, then `PAD`. A caption of T words gets its `EOS` here.
+        """
+        captions = torch.nn.functional.pad(tokens.flatten(0, 1), (0, 1), value=PAD)
+        ended = ((captions == EOS) | (captions == PAD)).cumsum(1)
+        captions = captions.masked_fill(ended > 0, PAD).scatter_(1, (ended == 0).sum(1, keepdim=True), EOS)
+        rows = torch.tensor([self.rows[key] for key in keys], dtype=torch.int64)
+        objects = rows.repeat_interleave(tokens.shape[1]).to(tokens.device, non_blocking=True)
+        return cider(self.index(captions, objects)).view(tokens.shape[:2])
