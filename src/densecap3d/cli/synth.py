@@ -27,6 +27,7 @@ def run(command: str, args: list[str]) -> None:
         metavar="N",
         help=f"vertices a room, roughly (default: {POINTS})",
     )
+    add("--layouts", type=Path, metavar="PATH", help="furnish true boxes: an .npz, or a scannet_data folder")
     options = parser.parse_args(args)
 
     console = Console(stderr=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from densecap3d.data.rooms.mesh import SHELL_NAMES, Mesh
 from densecap3d.data.rooms.room import NAMES, Item, Room
+from densecap3d.formats.scannet import GROUPS, INFO, MESH, SEGMENTS
 
 PLY_HEADER = """\
 ply
@@ -69,7 +70,7 @@ def scan_files(room: Room, mesh: Mesh, yaw: float) -> dict[str, bytes]:
         for row, (object_id, name) in enumerate(labels)
     ]
     scan = room.scene_id
-    segs_name = f"{scan}_vh_clean_2.0.010000.segs.json"
+    segs_name = scan + SEGMENTS
     segs = {"params": {}, "sceneId": scan, "segIndices": segment_ids[mesh.segment].tolist()}
     aggregation = {
         "sceneId": f"scannet.{scan}",
@@ -79,10 +80,10 @@ def scan_files(room: Room, mesh: Mesh, yaw: float) -> dict[str, bytes]:
     }
     matrix = " ".join(f"{value:.8f}" for value in alignment.flat)
     return {
-        f"{scan}_vh_clean_2.ply": header + vertices.tobytes() + faces.tobytes(),
+        scan + MESH: header + vertices.tobytes() + faces.tobytes(),
         segs_name: json.dumps(segs, separators=(",", ":")).encode(),
-        f"{scan}.aggregation.json": json.dumps(aggregation).encode(),
-        f"{scan}.txt": f"axisAlignment = {matrix}\nsceneType = Generated\n".encode(),
+        scan + GROUPS: json.dumps(aggregation).encode(),
+        scan + INFO: f"axisAlignment = {matrix}\nsceneType = Generated\n".encode(),
     }
 
 
@@ -120,5 +121,6 @@ def nr3d(captions: Iterable[Caption]) -> Iterator[str]:
         namesakes = room.named[item.name]
         ids = [item.object_id] + [other.object_id for other in namesakes if other is not item]
         stimulus = "-".join([room.scene_id, item.name.replace(" ", "_"), *map(str, [len(ids), *ids])])
-        utterance, tokens = text.replace(" .", ".").capitalize(), text.replace(" .", "").split()
+        utterance = " ".join(f"{sentence.strip().capitalize()}." for sentence in text.split(" .")[:-1])
+        tokens = text.replace(" .", "").split()
         yield f'{number},{stimulus},{utterance},True,{room.scene_id},{item.name},{ids[0]},"{tokens}",nr3d\n'

@@ -42,9 +42,11 @@ def build_mesh(room: Room, points: int, rng: np.random.Generator) -> Mesh:
 
     corner, u, v = rectangles[segment].transpose(1, 0, 2)
     xyz = corner + uv[:, :1] * u + uv[:, 1:] * v
-    # Noise is too small to fold a triangle, spares one corner of each rectangle, and stays within the box.
-    spread = np.minimum(POSITION_NOISE, (lengths / cells).min(axis=1) / 12)[segment] * uv.any(axis=1)
-    xyz += spread[:, None] * rng.standard_normal(xyz.shape).clip(-2.5, 2.5)
+    # Noise is too small to fold a triangle or to cross a thin part. It spares one corner of each rectangle
+    # and stays within the box, so the extents are exact.
+    limit = np.vstack([size / 100, np.ones((len(SHELL_NAMES), 3))]).clip(max=POSITION_NOISE)
+    spread = np.minimum(limit[owner], (lengths / cells).min(axis=1, keepdims=True) / 12)
+    xyz += spread[segment] * uv.any(axis=1, keepdims=True) * rng.standard_normal(xyz.shape).clip(-2.5, 2.5)
     index = owner[segment]
     furniture = np.searchsorted(index, len(center))
     boxes = index[:furniture]

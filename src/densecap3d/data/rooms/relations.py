@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from densecap3d.data.rooms.room import Item, Room
@@ -64,7 +65,7 @@ RELATIONS = {
     "closest": Relation(
         "near",
         ("closest to the {}", "nearest to the {}"),
-        lambda *args: _lead(*args, -1),
+        partial(_lead, sign=-1),
         margin=0.6,
         weight=2,
     ),
@@ -78,7 +79,7 @@ RELATIONS = {
     "farthest": Relation(
         "far",
         ("farthest from the {}", "furthest from the {}"),
-        lambda *args: _lead(*args, 1),
+        partial(_lead, sign=1),
         margin=0.6,
         weight=4,
     ),

@@ -17,29 +17,8 @@ COLORS = {
     "black": (25, 25, 25),
 }
 
-NAMES = NYU40_IDS | {
-    "blinds": 13,
-    "shelf": 15,
-    "dresser": 17,
-    "pillow": 18,
-    "mirror": 19,
-    "mat": 20,
-    "clothes": 21,
-    "books": 23,
-    "tv": 25,
-    "paper": 26,
-    "towel": 27,
-    "box": 29,
-    "whiteboard": 30,
-    "person": 31,
-    "nightstand": 32,
-    "lamp": 35,
-    "bag": 37,
-    "fixture": 38,
-    "furnishing": 39,
-    "object": 40,
-}
-"""What captions call each NYU40 class that gets a box, and its id."""
+NAMES = NYU40_IDS | {"object": 40}
+"""What captions call each of the `CLASSES`, in the same order, and its NYU40 id."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,10 @@ from densecap3d.data.rooms import files
 from densecap3d.data.rooms.arrange import random_room
 from densecap3d.data.rooms.captions import write_captions
 from densecap3d.data.rooms.folder import replace_contents
+from densecap3d.data.rooms.layouts import SPLITS, furnish, read_layouts, split_layouts
 from densecap3d.data.rooms.mesh import build_mesh
 from densecap3d.data.rooms.truth import TRUTH, dump_truth
+from densecap3d.formats.scannet import LABEL_MAP
 from densecap3d.structures.errors import InputError
 
 SCENES, MAX_SCENES = 1000, 100_000
@@ -35,6 +37,7 @@ def write_rooms(
     seed: int = 0,
     *,
     points: int = POINTS,
+    layouts: Path | None = None,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
 ) -> Written:
     """Write `out/scannet`, `out/scanrefer`, `out/nr3d.csv` and `out/truth.json`.
@@ -44,19 +47,24 @@ def write_rooms(
         scenes: How many rooms; by default `SCENES`, or every layout.
         seed: With its scene id, this decides everything about a room.
         points: About how many vertices a scan has.
+        layouts: True boxes to furnish instead of random floor plans; see `read_layouts`.
         progress: Wraps the loop over the scene ids.
     """
     if scenes is not None and not 2 <= scenes <= MAX_SCENES:
         raise InputError(f"scenes must be from 2 (one for each split) to {MAX_SCENES:,}, not {scenes}.")
     if not MIN_POINTS <= points <= MAX_POINTS:
         raise InputError(f"points must be from {MIN_POINTS:,} to {MAX_POINTS:,}, not {points}.")
-    splits = {f"scene{k:04d}_00": "val" if k % 8 == 1 else "train" for k in range(scenes or SCENES)}
+    if layouts:
+        boxes = read_layouts(layouts)
+        splits = split_layouts(layouts, list(boxes), scenes)
+    else:
+        splits = {f"scene{k:04d}_00": "val" if k % 8 == 1 else "train" for k in range(scenes or SCENES)}
 
     rooms, captions = [], []
     with replace_contents(out) as stage:
         for scene_id in progress(list(splits)):
             rng = Random(f"{seed} {scene_id}")
-            room = random_room(scene_id, rng)
+            room = furnish(scene_id, boxes[scene_id], rng) if layouts else random_room(scene_id, rng)
             rooms.append(room)
             for item in room.items:
                 texts = write_captions(room, item, rng)
@@ -65,8 +73,8 @@ def write_rooms(
             for name, data in files.scan_files(room, mesh, rng.uniform(0, math.tau)).items():
                 stage.write(f"scannet/scans/{scene_id}/{name}", [data])
 
-        stage.write("scannet/scannetv2-labels.combined.tsv", files.label_map(rooms))
-        for split in ("train", "val"):
+        stage.write(f"scannet/{LABEL_MAP}", files.label_map(rooms))
+        for split in SPLITS:
             lines = [f"{scene_id}\n" for scene_id in splits if splits[scene_id] == split]
             stage.write(f"scannet/scannetv2_{split}.txt", lines)
             stage.write(f"scanrefer/ScanRefer_filtered_{split}.txt", lines)
