@@ -1,10 +1,11 @@
 """Which back end runs an operation, and what each must provide."""
 
 import os
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Protocol, cast
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from densecap3d.structures.errors import InputError
 
 VARIABLE = "DENSECAP3D_BACKEND"
 PACKAGES = {"numba": ("numba",), "triton": ("triton",), "pyg": ("torch_cluster", "torch_scatter")}
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Backend(Protocol):
@@ -44,8 +48,15 @@ def backend_name(device: torch.device) -> str:
             raise InputError(f"{VARIABLE} is {name!r}; choose from {', '.join(PACKAGES)}")
         if not installed(name):
             raise InputError(f"{VARIABLE} is {name!r}, which needs {' and '.join(PACKAGES[name])} installed")
-        return name
+        # Loader workers group on the CPU, where Triton can only be interpreted.
+        if name != "triton" or device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
+            return name
     return next(filter(installed, ("triton", "pyg")), "numba") if device.type == "cuda" else "numba"
+
+
+def load(name: str) -> Backend:
+    """Import a back end."""
+    return cast(Backend, import_module(f"densecap3d.ops.{name}_backend"))
 
 
 def select(device: torch.device) -> tuple[Backend, torch.device]:
@@ -53,10 +64,7 @@ def select(device: torch.device) -> tuple[Backend, torch.device]:
     name = backend_name(device)
     if name == "numba" or device.type != "cuda":
         device = torch.device("cpu")
-    if name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        # Loader workers group on the CPU even when the network runs on a GPU.
-        name = "numba"
-    return cast(Backend, import_module(f"densecap3d.ops.{name}_backend")), device
+    return load(name), device
 
 
 def coordinates(xyz: Tensor, device: torch.device) -> Tensor:
@@ -64,3 +72,14 @@ def coordinates(xyz: Tensor, device: torch.device) -> Tensor:
     if xyz.ndim != 3 or xyz.shape[2] != 3 or xyz.shape[1] == 0:
         raise InputError(f"coordinates must have shape (B, N, 3) with N >= 1, not {tuple(xyz.shape)}")
     return xyz.detach().to(device, torch.float32).contiguous()
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without the second that it takes to import the compiler."""
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        eager = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return eager(*args, **kwargs)
+
+    return call

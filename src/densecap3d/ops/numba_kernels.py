@@ -46,13 +46,13 @@ def _clip(value: float, low: float, high: float) -> float:
 
 @_kernel
 def _spatial_order(xyz: ndarray) -> ndarray:
-    """The rows sorted along a Z-order curve."""
+    """The rows, counting-sorted along a Z-order curve. A poor order costs time but changes no result."""
     n = len(xyz)
     bits = 2
     while 8**bits < n // 2 and bits < 6:
         bits += 1
     side = 1 << bits
-    spread = np.zeros(side, np.int32)
+    spread = np.zeros(side, np.int32)  # the bits of a cell's number, three places apart
     for cell in range(1, side):
         spread[cell] = spread[cell >> 1] << 3 | cell & 1
     low, extent = np.zeros(3, np.float32), ZERO
@@ -80,7 +80,12 @@ def _spatial_order(xyz: ndarray) -> ndarray:
 
 @_kernel
 def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
-    """Exact sampling into zeroed `picks`."""
+    """Exact sampling into zeroed `picks`.
+
+    A pick updates only the buckets whose bounding box is nearer to it than their farthest point is to the
+    earlier picks. Rounding is monotonic, so that test holds in float32 too. Padding and points that are not
+    finite start at distance 0.
+    """
     order = _spatial_order(xyz)
     buckets = -(-len(xyz) // BUCKET)
     points = np.zeros((buckets, 3, BUCKET), np.float32)
@@ -97,6 +102,7 @@ def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
     farthest, gap = np.zeros(buckets, np.float32), np.empty(buckets, np.float32)
     for b in range(buckets):
         farthest[b] = INF if low[0, b] < INF else ZERO
+    # Floats >= 0 sort like their bits, and only the maximum of integers is vectorised.
     nearest_bits, farthest_bits = nearest.view(np.int32), farthest.view(np.int32)
 
     for step in range(1, len(picks)):
@@ -119,7 +125,7 @@ def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
         best = np.int32(0)
         for b in range(buckets):
             best = max(best, farthest_bits[b])
-        if best == 0:
+        if best == 0:  # every point is taken
             return
         pick = NO_ROW
         for b in range(buckets):
@@ -131,6 +137,7 @@ def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
 
 @_kernel
 def _cell_hashes(xyz: ndarray, scale: float) -> ndarray:
+    """Cells are found in float64 and hashed, so the extent of a cloud costs neither precision nor memory."""
     hashes = np.empty(len(xyz), np.int64)
     for row in range(len(xyz)):
         x = int(_clip(xyz[row, 0] * scale + 2.0**30, 0.0, 2.0**31))
@@ -142,9 +149,12 @@ def _cell_hashes(xyz: ndarray, scale: float) -> ndarray:
 
 @_kernel
 def ball_query(rows: ndarray, xyz: ndarray, centers: ndarray, squared_radius: float) -> None:
-    """Each centre is listed in the 27 cells around it, and the points look up their cell in row order."""
+    """Each centre is listed in the 27 cells around it, and the points look up their cell in row order.
+
+    So hits arrive sorted, and a full ball drops out of the lists, which keeps large radii cheap.
+    """
     count = rows.shape[1]
-    scale = 1 / (1.001 * np.sqrt(squared_radius) + 1e-12)
+    scale = 1 / (1.001 * np.sqrt(squared_radius) + 1e-12)  # cells exceed the radius and its rounding
     slots = MIN_SLOTS
     while slots < 16 * len(centers):
         slots *= 2
@@ -170,7 +180,7 @@ def ball_query(rows: ndarray, xyz: ndarray, centers: ndarray, squared_radius: fl
         for entry in range(starts[slot], ends[slot]):
             center = listed[entry]
             if found[center] < count:
-                rows[center, found[center]] = row
+                rows[center, found[center]] = row  # overwritten after a miss: cheaper than a branch
                 distance = _squared(x - centers[center, 0], y - centers[center, 1], z - centers[center, 2])
                 found[center] += distance < squared_radius
                 listed[end] = center
@@ -202,6 +212,7 @@ def holds_points(holds: ndarray, xyz: ndarray, low: ndarray, high: ndarray, coun
 
 @_kernel
 def survivors(alive: ndarray, beats: ndarray) -> None:
+    """Greedy suppression in row order."""
     for winner in range(len(alive)):
         if alive[winner]:
             for other in range(len(alive)):

@@ -1,16 +1,15 @@
 """Sampling and grouping of point clouds, with the same indices on every back end."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from densecap3d.ops.backends import coordinates, select
+from densecap3d.ops.backends import coordinates, select, uncompiled
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Grouping
 
 
-@torch.compiler.disable
+@uncompiled
 def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     """(B, N, 3) -> (B, count) rows: row 0, then each time the one farthest from all picks so far.
 
@@ -23,7 +22,7 @@ def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     return backend.farthest_point_sample(coordinates(xyz, device), count).to(xyz.device)
 
 
-@torch.compiler.disable
+@uncompiled
 def ball_query(xyz: Tensor, centers: Tensor, radius: float, count: int) -> Tensor:
     """(B, N, 3), (B, M, 3) -> (B, M, count): the first rows strictly within `radius` of each centre.
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from densecap3d.ops.backends import coordinates, select
+from densecap3d.ops.backends import coordinates, select, uncompiled
 from densecap3d.ops.boxes import bounds, box_iou
 from densecap3d.structures.detections import Detections
 from densecap3d.structures.errors import InputError
@@ -13,7 +13,7 @@ MAX_IOU = 0.25
 MIN_OBJECTNESS = 0.05
 
 
-@torch.compiler.disable
+@uncompiled
 def suppress(detections: Detections, xyz: Tensor) -> tuple[Tensor, Tensor]:
     """The (B, P) masks `ranked` and `kept` of `Proposals`, given the (B, N, 3) points the network saw.
 
@@ -24,7 +24,7 @@ def suppress(detections: Detections, xyz: Tensor) -> tuple[Tensor, Tensor]:
         raise InputError(f"there are points for {len(xyz)} scenes but boxes for {len(detections.center)}")
     backend, device = select(xyz.device)
     center, size = coordinates(detections.center, device), coordinates(detections.size, device)
-    objectness, class_prob = detections.objectness.to(device), detections.class_prob.to(device)
+    objectness, class_prob = detections.objectness.to(center), detections.class_prob.to(center)
     finite = torch.cat([center, size, objectness[..., None], class_prob], -1).isfinite().all(-1)
 
     order = objectness.where(finite, -torch.inf).argsort(dim=1, descending=True, stable=True)
@@ -37,5 +37,5 @@ def suppress(detections: Detections, xyz: Tensor) -> tuple[Tensor, Tensor]:
     beats = ((iou > MAX_IOU) & (label[:, :, None] == label[:, None])).triu(1).contiguous()
     alive = torch.empty_like(alive).scatter_(1, order, backend.survivors(alive, beats))
 
-    ranked = (alive & (objectness.float() > MIN_OBJECTNESS)).to(xyz.device)
+    ranked = (alive & (objectness > MIN_OBJECTNESS)).to(xyz.device)
     return ranked, ranked & detections.foreground
