@@ -33,10 +33,10 @@ class Corpus:
     """
 
     def __init__(self, references: Sequence[Sequence[str]]) -> None:
-        self.references = references
-        self.ids: dict[str, int] = defaultdict(count(PAD + 1).__next__)
-        self.ngrams = NgramIndex([_encode(texts, None, self.ids) for texts in references])
-        self.subsequences = SubsequenceIndex([_encode(texts, " ", self.ids) for texts in references])
+        ids: dict[str, int] = defaultdict(count(PAD + 1).__next__)
+        self.ngrams = NgramIndex([_encode(texts, None, ids) for texts in references])
+        self.subsequences = SubsequenceIndex([_encode(texts, " ", ids) for texts in references])
+        self.ids = dict(ids)
 
     def tally(self, candidates: Sequence[str]) -> Tensor:
         """(D, 14): a row of the columns above for one candidate per object."""

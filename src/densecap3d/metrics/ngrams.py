@@ -6,7 +6,7 @@ are therefore exact and small whatever the vocabulary: nothing is hashed, so not
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class Words(NamedTuple):
     owner: np.ndarray  # (M,) the object
     reference: np.ndarray  # (M,) which of the object's references
     position: np.ndarray  # (M,) within the reference
-    count: np.ndarray  # (D,) references per object
+    references: np.ndarray  # (D,) how many each object has
     length: np.ndarray  # (D, R) words per reference, -1 where there is none
 
     @classmethod
@@ -97,10 +97,10 @@ class Order(ObjectTable):
         """`gram` holds, for the words `at` which an n-gram ends, its row in `grams`."""
         super().__init__()
         owner, reference = words.owner[at], words.reference[at]
-        cell = self.allot(owner, gram, len(grams) + 1, words.count) + reference
+        cell = self.allot(owner, gram, len(grams) + 1, words.references) + reference
         counts = np.bincount(cell, minlength=self.cells).astype(np.int16)
         documents = np.bincount(self.keys[:-1].numpy() % self.items, minlength=self.items)
-        weight = np.log(len(words.count) / documents.clip(min=1)) ** 2
+        weight = np.log(len(words.references) / documents.clip(min=1)) ** 2
         squares = np.bincount(owner * self.width + reference, counts[cell] * weight[gram], words.length.size)
         norm = np.sqrt(squares).reshape(words.length.shape)
         self.store(grams=np.append(grams, LAST_KEY), weight=weight, counts=counts, norm=norm)
@@ -135,7 +135,7 @@ class NgramIndex(Tables):
             pairs = gram[longer - 1] * (self.unknown + 1) + words.token[at]
             grams, gram = np.unique(pairs, return_inverse=True)
             orders.append(Order(words, at, grams, gram))
-        self.orders = nn.Sequential(*orders)
+        self.orders = nn.ModuleList(orders)
         self.store(length=words.length)
 
     def forward(self, tokens: Tensor, objects: Tensor) -> Matches:
@@ -146,7 +146,7 @@ class NgramIndex(Tables):
         tokens = nn.functional.pad(tokens, (1, 0), value=PAD)  # no n-gram reaches back past this column
         word = gram = tokens.clamp(max=self.unknown)
         weight, counts, norm = [], [], []
-        for n, order in enumerate(self.orders):
+        for n, order in enumerate(cast(Sequence[Order], self.orders)):
             if n:
                 gram = find(order.grams, gram.roll(1, 1) * (self.unknown + 1) + word)
             weight.append(order.weight.take(gram))

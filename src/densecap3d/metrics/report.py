@@ -89,7 +89,7 @@ def compare(report: Report, baseline: Report) -> dict[str, dict[str, float]]:
 
 def _resample(report: Report) -> dict[str, np.ndarray]:
     """Scores of the same seeded draws for every report. One scene alone gives nothing to draw from."""
-    draws = {}
+    draws: dict[str, np.ndarray] = {}
     for suffix, tally in report.tallies.items():
         if (scenes := len(tally)) > 1:
             weights = np.random.default_rng(0).multinomial(scenes, np.full(scenes, 1 / scenes), RESAMPLES)

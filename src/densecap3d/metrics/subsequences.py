@@ -21,7 +21,7 @@ class SubsequenceIndex(ObjectTable):
         super().__init__()
         words = Words.flatten(references)
         self.unknown = int(words.token.max(initial=PAD)) + 1
-        cell = self.allot(words.owner, words.token, self.unknown + 1, words.count) + words.reference
+        cell = self.allot(words.owner, words.token, self.unknown + 1, words.references) + words.reference
         block, bit = np.divmod(words.position, BITS)
         places = np.zeros((block.max(initial=0) + 1, self.cells), np.int64)
         np.add.at(places.reshape(-1), block * self.cells + cell, 1 << bit)
