@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from densecap3d.data.rooms.write import write_rooms
+
 
 def pytest_configure():
     torch.set_num_threads(1)  # the tests run in one process per core
@@ -22,3 +24,11 @@ def real_data():
     if not folder:
         pytest.skip("DENSECAP3D_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def rooms(tmp_path_factory):
+    """Twelve generated rooms: a folder with scannet/, scanrefer/ and nr3d.csv."""
+    folder = tmp_path_factory.mktemp("rooms")
+    write_rooms(folder, 12, 0)
+    return folder

@@ -1,0 +1,61 @@
+"""Finding configs by name, and the configs that they build on."""
+
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from densecap3d.structures.errors import InputError
+
+SHIPPED = Path(str(files("densecap3d.configs")))
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    """The file of that name, or else the shipped config, with or without `.yaml`."""
+    for path in (beside / name, SHIPPED / name, SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.yaml")))
+    raise InputError(f"there is no config {name}; the shipped ones are {shipped}, and those in ablations/")
+
+
+def with_bases(path: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
+    """The config's `base`, that one's base and so on, deepest first, and then the config itself."""
+    if path.resolve() in seen:
+        raise InputError(f"{path} is its own base")
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings")
+    if not (base := content.get("base")):
+        return [path]
+    return [*with_bases(find_config(str(base), path.parent), (*seen, path.resolve())), path]
+
+
+def options(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    """Each `--name value`, `--name=value` or bare argument as a pair."""
+    rest = list(args)
+    while rest:
+        name, equals, value = rest.pop(0).partition("=")
+        if equals:
+            yield name, value
+        elif name.startswith("-") and rest and not rest[0].startswith("--"):
+            yield name, rest.pop(0)
+        else:
+            yield name, None
+
+
+def expand(args: Sequence[str]) -> list[str]:
+    """Arguments for the parser: configs as paths, each after its bases, and Python's `None` as YAML's."""
+    expanded = []
+    for name, value in options(args):
+        if value is None:
+            expanded.append(name)
+        elif name in ("-c", "--config"):
+            expanded += [f"--config={path}" for path in with_bases(find_config(value))]
+        else:  # a sweep agent writes its values with `str`
+            expanded.append(f"{name}={'null' if value == 'None' else value}")
+    return expanded

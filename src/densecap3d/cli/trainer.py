@@ -1,0 +1,119 @@
+"""`fit`, `validate`, `test`, `predict` and `prepare`, on LightningCLI."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from densecap3d.cli.configs import expand, options
+from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.inference.published import open_weights
+from densecap3d.structures.errors import InputError
+from densecap3d.training import CaptioningModule
+from densecap3d.training.checkpoints import Checkpoint
+from densecap3d.training.evaluation import Evaluation
+from densecap3d.training.folder import RunFolder
+from densecap3d.training.saving import Saving
+from densecap3d.training.schedule import Schedule
+from densecap3d.training.scst import SelfCritical
+from densecap3d.training.trainer import DEFAULTS, make_trainer
+
+CALLBACKS = {"schedule": Schedule, "scst": SelfCritical, "evaluation": Evaluation, "saving": Saving}
+SAVED_SECTIONS = ("seed_everything", "data", *CALLBACKS)  # those that can name no class
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """One message, without the pages of usage."""
+        if not self.exit_on_error:
+            super().error(message, ex)
+        raise InputError(message)
+
+
+class CLI(LightningCLI):
+    """Parses one command's settings and builds its model, data and trainer."""
+
+    def __init__(self, command: str, args: list[str]) -> None:
+        self.command = command
+        super().__init__(
+            CaptioningModule,
+            ScanDataModule,
+            subclass_mode_model=True,
+            save_config_callback=None,
+            trainer_defaults=DEFAULTS,
+            seed_everything_default=0,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"densecap3d {command}"},
+            args=args,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for key, callback in CALLBACKS.items():
+            parser.add_class_arguments(callback, key)
+        parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to resume or to evaluate.")
+        parser.add_argument("--base", help=argparse.SUPPRESS)  # `expand` has seen to it
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        self.config.pop("base", None)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        text = self.parser.dump(self.config, skip_none=False)
+        self.model.run_config = {
+            key: value for key, value in yaml.safe_load(text).items() if key in SAVED_SECTIONS
+        }
+        settings, checkpoint = dict(self.config_init["trainer"]), self.config["ckpt_path"]
+        continues = (
+            self.command == "fit" and checkpoint and checkpoint.resolve().match("checkpoints/last.ckpt")
+        )
+        folder = RunFolder(
+            Path(settings["default_root_dir"]), checkpoint.resolve().parents[1] if continues else None, text
+        )
+        return make_trainer(**{key: self.config_init[key] for key in CALLBACKS}, folder=folder, **settings)
+
+
+def saved_settings(checkpoint: Checkpoint) -> str:
+    """A checkpoint's settings as a config, which whatever else is on the command line overrides."""
+    info, kind = checkpoint.info, CaptioningModule.class_of(checkpoint)
+    model = {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": info.settings}
+    return json.dumps({key: info.run[key] for key in SAVED_SECTIONS if key in info.run} | {"model": model})
+
+
+def run(command: str, args: list[str]) -> None:
+    args = expand(args)
+    if (path := dict(options(args)).get("--ckpt_path")) and path != "null":
+        checkpoint = Checkpoint.read(Path(path))
+        if checkpoint.info.model in CaptioningModule.models:  # or else a config imports it
+            args.insert(0, f"--config={saved_settings(checkpoint)}")
+    try:
+        cli = CLI(command, args)
+    except (MisconfigurationException, ValueError) as error:
+        raise InputError(str(error)) from None
+    model, data, resumed = cli.model, cli.datamodule, cli.config["ckpt_path"]
+    assert isinstance(model, CaptioningModule)
+    if resumed:
+        model.init_from = None
+    elif model.init_from:
+        model.initial = open_weights(model.init_from)
+    elif command not in ("fit", "prepare"):
+        raise InputError(f"{command} needs weights: give --ckpt_path")
+
+    if command == "prepare":
+        model.open_data(data, cli.config_init["schedule"].active)
+        rank_zero_info(f"The data is sound, and its cache is ready in {cli.config['data']['cache']}")
+    else:
+        quiet = {
+            "validate": {"verbose": False},
+            "test": {"verbose": False},
+            "predict": {"return_predictions": False},
+        }
+        getattr(cli.trainer, command)(model, datamodule=data, ckpt_path=resumed, **quiet.get(command, {}))

@@ -1,0 +1,22 @@
+"""The vote loss, which both detectors use."""
+
+import torch
+from torch import Tensor
+
+from densecap3d.structures.batch import Batch
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the values where the mask is true, and 0 if it is true nowhere."""
+    return (values * mask).sum() / (mask.sum() + 1e-6)
+
+
+def vote_loss(votes: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
+    """The mean L1 distance from (B, S, 3) votes to the middle of their object's sampled points."""
+    xyz = batch.points[..., :3]
+    slots = (batch.point_box + 1)[..., None].expand_as(xyz)  # slot 0 takes the points of no object
+    empty = xyz.new_zeros(len(xyz), batch.present.shape[1] + 1, 3)
+    low, high = (empty.scatter_reduce(1, slots, xyz, end, include_self=False) for end in ("amin", "amax"))
+    seed_slots = batch.point_box.gather(1, seed_rows) + 1
+    targets = torch.take_along_dim((low + high) / 2, seed_slots[..., None], 1)
+    return masked_mean((votes - targets).abs().sum(-1), seed_slots > 0)

@@ -1,0 +1,184 @@
+"""BiCA (Kim et al., ECCV 2024): Vote2Cap-DETR with context queries and bi-directional contextual attention."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from densecap3d.models.attention import BlockSpec, Recordable
+from densecap3d.models.detr import DetrConfig, DetrDetector, DetrFound, QueryDecoder
+from densecap3d.models.language import CaptionDecoder, Prompt
+from densecap3d.models.layers import MLP, pick, squared_distances, take
+from densecap3d.models.network import Network
+from densecap3d.models.pointnet import Cloud, SetAbstraction
+from densecap3d.structures.batch import Groups
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Grouping
+
+ContextKind = Literal["none", "knn", "o4c", "o4c+c4o"]
+NEAREST_CONTEXTS = 16
+
+
+@dataclass(frozen=True)
+class BiCAConfig:
+    """The network's shape. The defaults are the paper's.
+
+    Args:
+        detector: The detector. Its width, heads and dropout serve the other parts too.
+        context: What joins an object's own feature in its prefix: nothing, the mean of the nearest context
+            queries, their O4C summary, or that and the C4O summary of the other objects.
+        context_queries: The grouping that turns tokens into context queries.
+        context_layers: Layers of the context decoder.
+        caption_layers: Layers of the caption decoder.
+        caption_hidden: Its feed-forward width.
+        caption_length: The most tokens in a caption, `eos` included.
+        local_tokens: How many tokens around the object the caption decoder attends to; 0 for none.
+        token_inputs: Also show it the input channels under each token, colour among them.
+    """
+
+    detector: DetrConfig = DetrConfig()
+    context: ContextKind = "o4c+c4o"
+    context_queries: Grouping = Grouping(512, 1.2, 64)
+    context_layers: int = 8
+    caption_layers: int = 2
+    caption_hidden: int = 1024
+    caption_length: int = 32
+    local_tokens: int = 128
+    token_inputs: bool = False
+
+    def __post_init__(self) -> None:
+        if max(self.local_tokens, self.context_queries.centers) > (tokens := self.detector.interim.centers):
+            raise InputError(f"local_tokens and context_queries.centers cannot exceed the {tokens} tokens")
+
+
+class ContextBranch(nn.Module):
+    """Evenly spread queries with wide balls, decoded against the same tokens as the objects."""
+
+    def __init__(self, config: BiCAConfig) -> None:
+        super().__init__()
+        width = config.detector.width
+        self.gather = SetAbstraction(config.context_queries, width, [width] * 3)
+        self.decoder = QueryDecoder(config.detector, config.context_layers)
+
+    def forward(self, found: DetrFound) -> Cloud:
+        xyz, queries = self.gather(found.tokens)
+        positions = found.token_positions
+        outputs, _ = self.decoder(
+            queries, positions[:, : xyz.shape[1]], found.tokens.features, positions, False
+        )
+        return Cloud(xyz, outputs[-1])
+
+
+class ContextualAttention(Recordable):
+    """Join each object's feature with summaries of the context and of the other objects."""
+
+    def __init__(self, kind: ContextKind) -> None:
+        super().__init__()
+        self.kind = kind
+        self.parts = {"none": 1, "knn": 2, "o4c": 2, "o4c+c4o": 3}[kind]
+        self.o4c_gamma = nn.Parameter(torch.tensor(1.0)) if "o4c" in kind else None
+        self.c4o_lambda = nn.Parameter(torch.tensor(1.0)) if "c4o" in kind else None
+
+    def forward(self, objects: Cloud, context: Cloud | None) -> Tensor:
+        """(B, P, parts x width) features."""
+        joined = [objects.features]
+        if context is not None and self.o4c_gamma is None:
+            count = min(NEAREST_CONTEXTS, context.xyz.shape[1])
+            nearest = squared_distances(objects.xyz, context.xyz).topk(count, largest=False).indices
+            joined.append(take(context.features, nearest).mean(2))
+        elif context is not None:
+            joined.append(self.o4c_gamma * self._summarise("o4c", objects.features, context))
+        if self.c4o_lambda is not None:
+            joined.append(self.c4o_lambda * self._summarise("c4o", joined[-1], objects))
+        return torch.cat(joined, -1)
+
+    def _summarise(self, name: str, queries: Tensor, cloud: Cloud) -> Tensor:
+        weights = (queries * queries.shape[-1] ** -0.5 @ cloud.features.mT).softmax(-1)
+        if self.records is not None:
+            self.records.append({name: weights, "xyz": cloud.xyz})
+        return weights @ cloud.features
+
+
+class Prompter(Recordable):
+    """Give the caption decoder one prefix token per object, and the scene's tokens around it."""
+
+    def __init__(self, config: BiCAConfig, channels: int) -> None:
+        super().__init__()
+        self.config, width = config, config.detector.width
+        self.attention = ContextualAttention(config.context)
+        self.prefix = nn.Sequential(
+            nn.Linear(self.attention.parts * width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+        )
+        if config.local_tokens:
+            self.local = MLP([width + config.token_inputs * (channels - 3), width, width], norm=False)
+
+    def forward(
+        self,
+        found: DetrFound,
+        context: Cloud | None,
+        scene: Tensor,
+        proposal: Tensor,
+        decoder: CaptionDecoder,
+    ) -> Prompt:
+        objects = Cloud(found.detections.query_xyz, found.queries)
+        start = decoder.place(
+            self.prefix(pick(self.attention(objects, context), scene, proposal)[:, None]), 0
+        )
+        if not self.config.local_tokens:
+            return Prompt(start)
+        distances = squared_distances(objects.xyz[scene, proposal, None], found.tokens.xyz[scene])[:, 0]
+        nearest = distances.topk(self.config.local_tokens, largest=False).indices
+        if self.records is not None:
+            self.records.append({"xyz": found.tokens.xyz[scene[:, None], nearest]})
+        tokens = found.memory
+        if self.config.token_inputs:
+            tokens = torch.cat([tokens, found.token_inputs[..., 3:]], -1)
+        rows = nearest + scene[:, None] * tokens.shape[1]
+        return Prompt(start, [memory.regroup(rows) for memory in decoder.remember(self.local(tokens))])
+
+
+class BiCA(Network[DetrFound]):
+    """The whole network, for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
+
+    def __init__(self, config: BiCAConfig, channels: int, words: int) -> None:
+        super().__init__()
+        detector = config.detector
+        self.grouping = detector.tokens
+        self.detector = DetrDetector(detector, channels)
+        if not words:
+            return
+        self.context = None if config.context == "none" else ContextBranch(config)
+        self.prompter = Prompter(config, channels)
+        gelu = partial(nn.GELU, "tanh")
+        spec = BlockSpec(
+            detector.width,
+            detector.heads,
+            config.caption_hidden,
+            detector.dropout,
+            activation=gelu,
+            hidden_dropout=False,
+        )
+        self.decoder = CaptionDecoder(
+            spec,
+            config.caption_layers,
+            words,
+            config.caption_length,
+            cross=config.local_tokens > 0,
+            tied=True,
+        )
+        for layer in self.decoder.modules():  # as GPT-2 starts
+            if isinstance(layer, nn.Linear | nn.Embedding):
+                nn.init.normal_(layer.weight, std=0.02)
+            if isinstance(layer, nn.Linear):
+                nn.init.zeros_(layer.bias)
+
+    def detect(self, points: Tensor, groups: Groups | None = None, *, for_loss: bool = False) -> DetrFound:
+        return self.detector(points, groups, every_layer=for_loss)
+
+    def prompt(self, found: DetrFound, scene: Tensor, proposal: Tensor) -> Prompt:
+        return self.prompter(found, self.context and self.context(found), scene, proposal, self.decoder)

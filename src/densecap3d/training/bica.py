@@ -1,0 +1,63 @@
+"""BiCA's LightningModule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from densecap3d.losses.hungarian import MatchingCost, match, set_losses
+from densecap3d.losses.votes import vote_loss
+from densecap3d.models.bica import BiCA, BiCAConfig
+from densecap3d.models.detr import DetrFound
+from densecap3d.structures.batch import Batch
+from densecap3d.training.module import CaptioningModule, Terms
+
+
+@dataclass(frozen=True)
+class BiCALoss:
+    """The weights of the loss terms. The defaults are the paper's.
+
+    Args:
+        vote: The L1 distance from votes to their objects' centres.
+        giou: One minus the generalised IoU of matched boxes.
+        cls: The cross-entropy of every proposal's class.
+        center: The L1 distance between matched centres, as a share of the scene.
+        size: The same for sizes.
+        caption: The cross-entropy per token, and the SCST loss.
+        background: The weight of an unmatched proposal within `cls`.
+        matching: The cost that pairs proposals with boxes.
+    """
+
+    vote: float = 10.0
+    giou: float = 10.0
+    cls: float = 1.0
+    center: float = 5.0
+    size: float = 1.0
+    caption: float = 5.0
+    background: float = 0.25
+    matching: MatchingCost = MatchingCost()
+
+
+class BiCAModule(CaptioningModule):
+    """BiCA, its ablations and Vote2Cap-DETR.
+
+    Args:
+        network: The network's shape.
+        loss: The weights of the loss terms.
+    """
+
+    beams = 5
+
+    def __init__(
+        self, network: BiCAConfig = BiCAConfig(), loss: BiCALoss = BiCALoss(), **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.config, self.loss = network, loss
+
+    def build_network(self, channels: int, words: int) -> BiCA:
+        return BiCA(self.config, channels, words)
+
+    def detection_losses(self, found: DetrFound, batch: Batch) -> tuple[Terms, Tensor]:
+        matched = match(*found.layers, batch, self.loss.matching)
+        terms = set_losses(*found.layers, found.extent, batch, matched, self.loss.background)
+        return {"vote": vote_loss(found.votes, found.seed_rows, batch)} | terms, matched[-1]

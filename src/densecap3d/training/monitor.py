@@ -1,0 +1,112 @@
+"""The callback that clips gradients, keeps non-finite steps out of the model, and logs the losses."""
+
+import logging
+import math
+from collections import defaultdict
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from densecap3d.structures.errors import InputError
+from densecap3d.training.callback import RunCallback
+
+log = logging.getLogger(__name__)
+MOST_SKIPPED = 50  # steps in a row
+
+
+class _Step(NamedTuple):
+    scene_ids: list[str]
+    names: list[str]
+    values: Tensor
+
+
+class StepMonitor(RunCallback):
+    """Skips a step whose gradient is not finite, and undoes what it did to the batch-norm statistics.
+
+    That is decided on the device. The host reads the losses only every `log_every_n_steps`, and then
+    names the terms and scenes of any such step.
+    """
+
+    def __init__(self, clip: float | None) -> None:
+        self.clip = clip
+        self.pending: list[_Step] = []
+        self.skipped = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.parameters = [value for value in pl_module.parameters() if value.requires_grad]
+        norms = [layer for layer in pl_module.modules() if isinstance(layer, nn.BatchNorm1d)]
+        self.statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
+        self.norm = torch.zeros((), device=pl_module.device)
+        self.sound = self._flat_statistics()
+
+    on_train_epoch_start = on_train_start  # the schedule may have frozen parts or loaded other weights
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if scaler := trainer.scaler:
+            scaler.unscale_(
+                optimizer
+            )  # Lightning leaves this to a fused optimiser, which is too late to clip
+        gradients = [value.grad for value in self.parameters if value.grad is not None]
+        self.norm = nn.utils.get_total_norm(gradients, foreach=True)
+        if self.clip is not None:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, self.norm, foreach=True)
+        failed = ~self.norm.isfinite()
+        optimizer.found_inf = failed.float()  # makes the fused step do nothing
+        if self.statistics:
+            now = self._flat_statistics()
+            self.sound = torch.where(failed | ~now.isfinite().all(), self.sound, now)
+            torch._foreach_copy_(self.statistics, self.sound.split([len(value) for value in self.statistics]))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        values = {"loss": outputs["loss"], **outputs["terms"], "gradient_norm": self.norm}
+        self.pending.append(
+            _Step(batch.scene_ids, list(values), torch.stack([value.float() for value in values.values()]))
+        )
+        if len(self.pending) >= trainer.log_every_n_steps > 0:  # type: ignore[attr-defined]
+            self._flush()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._flush()
+
+    def _flat_statistics(self) -> Tensor:
+        return torch.cat(self.statistics) if self.statistics else self.norm
+
+    def _flush(self) -> None:
+        steps, self.pending = self.pending, []
+        if not steps:
+            return
+        numbers, history = iter(torch.cat([step.values for step in steps]).tolist()), defaultdict(list)
+        for step in steps:
+            values = dict(zip(step.names, numbers, strict=False))
+            self._check(values, step.scene_ids)
+            for name, value in values.items():
+                if math.isfinite(value):
+                    history[name].append(value)
+        means = {name: fmean(values) for name, values in history.items()}
+        groups = self.trainer.optimizers[0].param_groups
+        rates = {f"lr/{group['part']}": group["lr"] for group in groups if group["params"][0].requires_grad}
+        self.log_now({f"{self.module.phase}/{name}": mean for name, mean in means.items()} | rates)
+        shown = self.trainer.progress_bar_metrics
+        shown.clear()
+        shown.update(
+            {f"{self.module.phase}/{name}": means[name] for name in ("loss", "reward") if name in means}
+        )
+
+    def _check(self, values: dict[str, float], scene_ids: list[str]) -> None:
+        faulty = [name for name, value in values.items() if not math.isfinite(value)]
+        self.skipped = self.skipped + 1 if "gradient_norm" in faulty else 0
+        fault = f"{', '.join(faulty)} not finite on {', '.join(scene_ids)}"
+        if self.skipped >= MOST_SKIPPED:
+            raise InputError(
+                f"training diverged, {MOST_SKIPPED} steps in a row, the last with {fault}: lower the rate"
+            )
+        # Overflow in the gradient alone is how the loss scale of float16 finds its level.
+        if faulty and not (self.trainer.scaler and faulty == ["gradient_norm"]):
+            log.warning(
+                "%s: %s", "Step skipped" if self.skipped else "Step taken, as its gradient was finite", fault
+            )
