@@ -75,7 +75,8 @@ def open_catalog(request: Request, workers: int) -> Catalog:
         if label_map is None:
             sources = []
 
-    cache, entries = Cache(request.cache, label_map, max(KEPT_POINTS, request.inputs.points)), {}
+    cache = Cache(request.cache, label_map, max(KEPT_POINTS, request.inputs.points))
+    entries: dict[str, Entry] = {}
     with report.catch(problem.NO_CACHE):
         entries, errors = cache.update(sources, workers)
         report.add(problem.BROKEN, *errors)

@@ -33,7 +33,7 @@ NO_CAPTIONS = Kind(
 NO_LISTS = Kind(
     "Nothing says which scans are for training and which for validation",
     "Put scannetv2_train.txt and scannetv2_val.txt (Tasks/Benchmark at https://github.com/ScanNet/ScanNet, "
-    "or your own, one scan a line) in the --data.scans folder. ScanRefer's train and val files need no lists.",
+    "or your own, one scan a line) in the --data.scans folder. ScanRefer needs no lists.",
 )
 EMPTY = Kind("A split has nothing in it", "Check --data.annotations and the split lists.")
 BOTH_SPLITS = Kind(

@@ -53,13 +53,21 @@ def read_shard(path: Path) -> Shard:
         if (version := file.attrs["format"]) > FORMAT:
             raise InputError(f"{path}: shard format {version} needs a newer densecap3d")
         name, source_points = file.attrs["name"], int(file.attrs["source_points"])
-        data = {key: file[key][()] for key in file}
+        data = {key: _read_dataset(file, key) for key in file}
     objects = None
     if (boxes := data.pop("boxes", None)) is not None:
         center, size = boxes[:, :3].astype(np.float32), boxes[:, 3:6].astype(np.float32)
         objects = Objects(center, size, boxes[:, 6].astype(np.int64), boxes[:, 7].astype(np.int64))
     rows = data.pop("rows")
     return Shard(Scan(name, objects=objects, **data), rows, source_points)
+
+
+def _read_dataset(file: h5py.File, name: str) -> np.ndarray:
+    """`file[name][()]` without h5py's wrappers, which take longer than the data."""
+    dataset = h5py.h5d.open(file.id, name.encode())
+    values = np.empty(dataset.shape, dataset.dtype)
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    return values
 
 
 def write_checked(path: Path, content: bytes) -> None:

@@ -85,9 +85,12 @@ def random_crop(
     others = np.roll(shares, 1, axis=1)
     regular = (np.minimum(shares, others) >= CROP_MIN_ASPECT * np.maximum(shares, others)).any(1)
     reach = (shares * np.ptp(axes, axis=1) / 2).astype(xyz.dtype)
-    inside = np.empty(len(xyz), bool)
+    inside, needed = np.empty(len(xyz), bool), CROP_MIN_SHARE * points
+    stride = 1 + len(xyz) // 4096
+    sketch = axes[:, ::stride].copy()  # most attempts fall far short, which a few points show
     for low, high in zip((middles - reach)[regular], (middles + reach)[regular], strict=True):
-        if _mark_inside(axes, low, high, inside) >= CROP_MIN_SHARE * points:
+        promising = _mark_inside(sketch, low, high, inside) * stride >= 0.9 * needed
+        if promising and _mark_inside(axes, low, high, inside) >= needed:
             rows = np.flatnonzero(inside)
             kept = axes.take(rows, axis=1)
             present = ((centers >= kept.min(1)) & (centers <= kept.max(1))).all(1)
@@ -107,11 +110,11 @@ def _rotation(axis: int, angle: float) -> np.ndarray:
 
 @njit(cache=True)
 def _mark_inside(axes: np.ndarray, low: np.ndarray, high: np.ndarray, inside: np.ndarray) -> int:
-    """Mark and count the points (3, N) in a cuboid. Most attempts fail, so this runs many times a crop."""
+    """Mark and count the points (3, N) in a cuboid."""
     x, y, z = axes[0], axes[1], axes[2]
     (x0, y0, z0), (x1, y1, z1) = low, high
     count = 0
-    for i in range(len(inside)):
+    for i in range(len(x)):
         inside[i] = (x0 <= x[i]) & (x[i] <= x1) & (y0 <= y[i]) & (y[i] <= y1) & (z0 <= z[i]) & (z[i] <= z1)
         count += inside[i]
     return count
