@@ -66,9 +66,11 @@ def test_long_report_goes_to_a_file(root):
     assert (root / "cache/problems.txt").read_text().count("asked for by") == 500
 
 
-def test_missing_label_map(root):
+def test_missing_label_map_and_empty_training_list(root):
     (root / "scannet" / LABEL_MAP).unlink()
-    assert "--label_map" in report(root)
+    (root / "scannet/scannetv2_train.txt").write_text("")
+    message = report(root)
+    assert "--label_map" in message and "scannetv2_train.txt: lists no scans" in message
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,8 @@ class Splits:
                 self.lists[split] = {}
                 with report.catch(BROKEN):
                     self.lists[split] = dict.fromkeys(read_split_list(path), path)
+                    if split == "train" and not self.lists[split]:
+                        report.add(BROKEN, f"{path}: lists no scans")
 
     def find_test_scans(self, layout: Layout) -> None:
         """The test list's scans if any of them is there; with no list, those that look like test scans."""

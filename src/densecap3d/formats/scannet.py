@@ -26,6 +26,8 @@ def read_label_map(path: Path) -> LabelMap:
     """Read ids and not class names, which copies of the table spell differently."""
     label_map: dict[str, int] = {}
     for where, row in read_table(path, ("raw_category", "nyu40id")):
+        if not row["raw_category"]:
+            continue
         nyu40_id = parse_id(row["nyu40id"], where, "nyu40id")
         if nyu40_id >= len(CLASS_OF_NYU40):
             raise InputError(f"{where}: {nyu40_id} is not an NYU40 id")
