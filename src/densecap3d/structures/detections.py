@@ -1,6 +1,8 @@
 """What a model finds in a scene."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -46,10 +48,17 @@ class DescribedObject:
     caption: str | None  # None from a detector without a caption head
 
 
-@dataclass(frozen=True)
-class Description:
-    """A scan and the objects found in it, best first."""
+@dataclass(frozen=True, eq=False)
+class Description(Sequence[DescribedObject]):
+    """A scan and the objects found in it, best first. It is also a sequence of those objects."""
 
-    scan: Scan
+    scan: Scan = field(repr=False)
     objects: list[DescribedObject]
     up: np.ndarray  # (3,) the file's up axis
+    scale: float = 1.0  # metres per unit of the file
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.objects[index]

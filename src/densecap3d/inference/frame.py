@@ -1,0 +1,142 @@
+"""From a file's own frame to that of ScanNet's aligned scans, and back.
+
+There, lengths are metres, z is up, walls follow the axes, and the middle of the floor is the origin.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from densecap3d.data.features import FLOOR_QUANTILE
+from densecap3d.inference.normals import fit_planes
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import Scan
+
+UPRIGHT = {
+    "z": ((1, 0, 0), (0, 1, 0), (0, 0, 1)),
+    "y": ((1, 0, 0), (0, 0, -1), (0, 1, 0)),
+    "x": ((0, 1, 0), (0, 0, 1), (1, 0, 0)),
+    "-z": ((1, 0, 0), (0, -1, 0), (0, 0, -1)),
+    "-y": ((1, 0, 0), (0, 0, 1), (0, -1, 0)),
+    "-x": ((0, 1, 0), (0, 0, -1), (-1, 0, 0)),
+}
+"""For each up axis, a rotation that takes it to z."""
+
+MIN_POINTS = 100
+POOL = 500_000
+"""How many points of a larger cloud are looked at."""
+SPACING = 0.02
+"""Metres between the points that are kept, about as in ScanNet's meshes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Where the model's frame lies in a file's."""
+
+    up: str = "z"
+    scale: float = 1.0  # metres per unit of the file
+    yaw: float = 0.0  # radians from the file's axes to the walls, right-handed about up
+    origin: np.ndarray = field(default_factory=lambda: np.zeros(3))  # in the file's frame and units
+
+    @cached_property
+    def axes(self) -> np.ndarray:
+        """(3, 3) the model's x, y and z as rows of unit vectors in the file's frame."""
+        cos, sin = math.cos(self.yaw), math.sin(self.yaw)
+        return np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]) @ UPRIGHT[self.up]
+
+    def to_model(self, xyz: ArrayLike) -> np.ndarray:
+        """(..., 3) positions of the file in the model's frame, in float64."""
+        return (np.asarray(xyz, np.float64) - self.origin) @ self.axes.T * self.scale
+
+    def to_file(self, xyz: ArrayLike) -> np.ndarray:
+        """(..., 3) positions of the model in the file's frame, in float64."""
+        return np.asarray(xyz, np.float64) @ self.axes / self.scale + self.origin
+
+    def size_to_file(self, size: ArrayLike) -> np.ndarray:
+        """(..., 3) box sizes along the file's axes and in its units, before the turn by `yaw`."""
+        return np.asarray(size, np.float64) @ np.abs(UPRIGHT[self.up]) / self.scale
+
+
+def find_frame(scan: Scan, up: str | None = None, scale: float | None = None) -> tuple[Frame, np.ndarray]:
+    """The room's frame, and the rows of `scan` that cover the room evenly, without stray points."""
+    if up is not None and up not in UPRIGHT:
+        raise InputError(f"up must be one of {', '.join(UPRIGHT)}, not {up!r}")
+    if scale is not None and not 0 < scale < math.inf:
+        raise InputError(f"scale must be a positive number of metres per unit, not {scale}")
+    rows = np.random.default_rng(0).choice(len(scan.xyz), min(len(scan.xyz), POOL), replace=False)
+    rows = rows[np.isfinite(scan.xyz[rows]).all(1)]
+    if len(rows) < MIN_POINTS:
+        raise InputError(f"{scan.name}: has {len(rows)} points, and a room needs at least {MIN_POINTS}")
+    xyz = scan.xyz[rows].astype(np.float64)
+    rough = Frame(up or scan.up or "z", scale or 1.0, 0.0, np.median(xyz, axis=0))
+    xyz = rough.to_model(xyz)
+    _check_width(scan.name, xyz, stated=scale is not None)
+    kept = _room_rows(xyz)
+    rows, xyz = rows[kept], xyz[kept]
+    normals = fit_planes(xyz[:10_000])[0]
+    if not (up or scan.up):
+        _check_up(scan.name, xyz, normals)
+    if scale is None and (height := _extent(xyz)[2]) > 6.5:
+        raise _not_metres(scan.name, f"{height:.3g} m high")
+
+    turned = Frame(rough.up, rough.scale, _wall_angle(normals), rough.origin)
+    low, high = np.quantile(turned.to_model(scan.xyz[rows]), [FLOOR_QUANTILE, 1 - FLOOR_QUANTILE], axis=0)
+    origin = turned.to_file([*(low + high)[:2] / 2, low[2]])
+    return Frame(turned.up, turned.scale, turned.yaw, origin), rows
+
+
+def _extent(xyz: np.ndarray, trim: float = 0.02) -> np.ndarray:
+    return np.ptp(np.quantile(xyz, [trim, 1 - trim], axis=0), axis=0)
+
+
+def _check_width(name: str, xyz: np.ndarray, *, stated: bool) -> None:
+    least, most = (0.2, 200) if stated else (0.7, 50)
+    if not least <= (width := _extent(xyz, 0.05).max()) <= most:
+        raise _not_metres(name, f"{width:,.4g} m across")
+
+
+def _not_metres(name: str, size: str) -> InputError:
+    return InputError(
+        f"{name}: the scan would be about {size}, which makes no sense for a room. Give the metres per unit "
+        "with --scale: 0.001 for millimetres, 0.01 for centimetres, 0.3048 for feet, 1 for metres"
+    )
+
+
+def _check_up(name: str, xyz: np.ndarray, normals: np.ndarray) -> None:
+    """Refuse to assume that z is up in a room that is plainly lying on its side."""
+    extent, level = _extent(xyz), (np.abs(normals) > 0.97).mean(0)
+    for index, axis in ((1, "y"), (0, "x")):
+        room_high = 1.8 < extent[index] < 3.5 and extent[2] > 4.5
+        if level[index] > 0.1 and (room_high or level[2] < 0.02):
+            raise InputError(
+                f"{name}: the floor seems to lie across {axis} and not across z. "
+                f"Say which axis points up: --up {axis}, --up -{axis} or --up z"
+            )
+
+
+def _room_rows(xyz: np.ndarray) -> np.ndarray:
+    """One row per voxel, in their order, leaving out what is far from the room or alone in the air."""
+    low, high = np.quantile(xyz, [0.05, 0.95], axis=0)
+    reach = max((high - low).max(), 3.0)
+    rows = np.flatnonzero(((xyz > low - reach) & (xyz < high + reach)).all(1))
+    rows = rows[np.sort(np.unique(_voxels(xyz[rows], SPACING), return_index=True)[1])]
+    _, cell, counts = np.unique(_voxels(xyz[rows], 0.5), return_inverse=True, return_counts=True)
+    return rows[counts[cell] >= 0.02 * np.median(counts[cell])]
+
+
+def _voxels(xyz: np.ndarray, side: float) -> np.ndarray:
+    cells = ((xyz - xyz.min(0)) / side).astype(np.int64)
+    return np.ravel_multi_index(tuple(cells.T), cells.max(0) + 1)
+
+
+def _wall_angle(normals: np.ndarray) -> float:
+    """The commonest heading of upright surfaces, up to quarter turns: from -45 to 45 degrees, in radians."""
+    upright = normals[np.abs(normals[:, 2]) < 0.3]
+    headings = np.exp(4j * np.arctan2(upright[:, 1], upright[:, 0]))
+    mode = headings.sum()
+    for _ in range(10):  # mean shift, so that furniture at an angle has no pull
+        mode = headings @ np.exp(4 * np.cos(np.angle(headings) - np.angle(mode)))
+    return float(np.angle(mode)) / 4
