@@ -1,0 +1,58 @@
+"""Points as small rectangles, so that a scan looks solid whether it is dense or sparse."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+NEIGHBORS = 14
+REACH = 0.85  # how far a patch goes towards the next point
+COARSE = 0.012  # of the scan's diagonal; the colours of wider patches are blended, or noise looks like tiles
+LIGHT = np.array([0.25, -0.5, 0.83])
+
+
+class Patches(NamedTuple):
+    """N rectangles with the corners center ± u ± v."""
+
+    center: np.ndarray  # (N, 3)
+    u: np.ndarray  # (N, 3)
+    v: np.ndarray  # (N, 3)
+    rgb: np.ndarray  # (N, 3) uint8, shaded
+
+
+def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -> Patches:
+    """Stretch each of N points towards its neighbours on the same surface, and not over that surface's edge.
+
+    `xyz` is in a `View`'s frame.
+    """
+    if len(xyz) <= NEIGHBORS:
+        u, v = (np.tile(0.01 * axis, (len(xyz), 1)) for axis in np.eye(3)[:2])
+        return Patches(xyz, u, v, rgb.astype(np.uint8))
+    places = xyz if normals is None else np.hstack([xyz, 0.1 * normals])
+    rows = KDTree(places).query(places, NEIGHBORS + 1)[1]
+    offsets = (xyz[rows] - xyz[:, None]).astype(np.float32)
+    if normals is None:
+        spread = offsets - offsets.mean(1, keepdims=True)
+        normals = np.linalg.eigh(spread.mT @ spread)[1][..., 0]
+    normals = _unit(np.where(normals.any(1, keepdims=True), normals, [0, 0, 1]))
+    u = _unit(np.cross(np.where(np.abs(normals[:, 2:]) > 0.8, [0, 1, 0], [0, 0, 1]), normals))
+    v = np.cross(normals, u)
+
+    distance = np.linalg.norm(offsets, axis=2)
+    along = offsets @ np.stack([u, v, -u, -v], 2).astype(np.float32)  # (N, neighbours, 4 directions)
+    steps = np.where(along > 0.72 * distance[..., None], along, np.inf).min(1)
+    typical = np.sort(steps, axis=1)[:, 1:2].clip(max=12 * np.median(distance[:, 4]))
+    steps = REACH * np.where(steps < 3 * typical, steps, 0)  # a longer step would bridge a gap
+    half = np.maximum((steps[:, :2] + steps[:, 2:]) / 2, 0.1 * np.median(distance[:, 4]))
+    shift = (steps[:, :2] - steps[:, 2:]) / 2
+
+    coarse = half.max(1) > COARSE
+    rgb = rgb.astype(np.float32)
+    rgb[coarse] = np.median(rgb[rows[coarse]], axis=1)
+    shaded = rgb * (0.72 + 0.42 * np.abs(normals @ LIGHT)[:, None])
+    center = xyz + shift[:, :1] * u + shift[:, 1:] * v
+    return Patches(center, half[:, :1] * u, half[:, 1:] * v, shaded.clip(0, 255).astype(np.uint8))
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
