@@ -67,7 +67,7 @@ def find_frame(scan: Scan, up: str | None = None, scale: float | None = None) ->
     if scale is not None and not 0 < scale < math.inf:
         raise InputError(f"scale must be a positive number of metres per unit, not {scale}")
     rows = np.random.default_rng(0).choice(len(scan.xyz), min(len(scan.xyz), POOL), replace=False)
-    rows = rows[np.isfinite(scan.xyz[rows]).all(1)]
+    rows = rows[np.isfinite(scan.xyz[rows]).all(1) & scan.xyz[rows].any(1)]  # sensors write misses as zeros
     if len(rows) < MIN_POINTS:
         raise InputError(f"{scan.name}: has {len(rows)} points, and a room needs at least {MIN_POINTS}")
     xyz = scan.xyz[rows].astype(np.float64)

@@ -14,7 +14,7 @@ from densecap3d.data.features import FLOOR_QUANTILE, point_features, sample_rows
 from densecap3d.formats import arrays
 from densecap3d.formats.scans import read_scan
 from densecap3d.inference.frame import Frame, find_frame
-from densecap3d.inference.normals import estimate_normals
+from densecap3d.inference.normals import estimate_normals, face_the_room
 from densecap3d.inference.published import open_weights
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import DescribedObject, Description, Proposals
@@ -74,7 +74,7 @@ class Model:
         return self.description(prepared, self.describe_points(prepared.points, beam_size)[0])
 
     def describe_points(self, points: Tensor | np.ndarray, beam_size: int | None = None) -> list[Proposals]:
-        """All proposals of each scene of a (B, N, channels) network input, with captions for the kept ones."""
+        """Each scene's proposals for a (B, N, channels) network input, with captions for the kept ones."""
         if isinstance(points, np.ndarray):
             points = points.astype(np.float32)  # a copy, so that any strides and byte order will do
         points = torch.as_tensor(points, dtype=torch.float32, device=self.module.device)
@@ -125,7 +125,7 @@ class Model:
         return Prepared(scan, points[None].to(self.module.device), frame)
 
     def description(self, prepared: Prepared, proposals: Proposals) -> DescribedScan:
-        """The kept proposals of a prepared scan in its file's frame, by falling objectness (ties in order)."""
+        """The kept proposals of a prepared scan in its file's frame, by falling objectness."""
         frame, kept = prepared.frame, proposals.kept
         columns = zip(
             proposals.class_prob[kept].argmax(1).tolist(),
@@ -171,9 +171,10 @@ def _moved(scan: Scan, frame: Frame, rows: np.ndarray) -> Scan:
 
 
 def _with_normals(room: Scan, rows: np.ndarray) -> Scan:
-    """Estimate the normals of these rows, unless the scan has its own."""
-    if room.normals is not None:
+    """Estimate the normals of these rows, unless the scan has good ones."""
+    rows, floor = np.unique(rows), float(np.quantile(room.xyz[:, 2], FLOOR_QUANTILE))
+    if room.normals is not None and face_the_room(room.xyz[rows], room.normals[rows], floor):
         return room
-    rows, normals = np.unique(rows), np.zeros(room.xyz.shape, np.float32)
-    normals[rows] = estimate_normals(room.xyz[rows], float(np.quantile(room.xyz[:, 2], FLOOR_QUANTILE)))
+    normals = np.zeros(room.xyz.shape, np.float32)
+    normals[rows] = estimate_normals(room.xyz[rows], floor)
     return replace(room, normals=normals)

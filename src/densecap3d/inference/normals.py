@@ -11,7 +11,7 @@ PIXEL = np.radians(3)
 
 
 def fit_planes(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The unit normal (N, 3), of either sign, of the plane through each point's neighbours; and those (N, K)."""
+    """Unit normals (N, 3) of either sign, and the neighbours (N, K) that each was fitted to."""
     near = KDTree(xyz).query(xyz, range(1, min(NEIGHBORS, len(xyz)) + 1))[1]
     patches = xyz[near].astype(np.float64)
     patches -= patches.mean(1, keepdims=True)
@@ -31,6 +31,12 @@ def estimate_normals(xyz: np.ndarray, floor: float) -> np.ndarray:
     for _ in range(3):  # a surface has one front
         votes = (agreement * votes[near]).mean(1)
     return np.where(votes[:, None] < 0, -normals, normals).astype(np.float32)
+
+
+def face_the_room(xyz: np.ndarray, normals: np.ndarray, floor: float) -> bool:
+    """Whether a file's normals point up from the floor, unlike unoriented ones or an inside-out mesh's."""
+    rise = normals[xyz[:, 2] < floor + 0.1, 2]
+    return bool((rise < -0.9).sum() <= max(0.3 * (rise > 0.9).sum(), 0.002 * len(xyz)))
 
 
 def _eyes(xyz: np.ndarray, floor: float) -> np.ndarray:
