@@ -7,7 +7,9 @@ from scipy.spatial import KDTree
 
 NEIGHBORS = 14
 REACH = 0.85  # how far a patch goes towards the next point
-COARSE = 0.012  # of the scan's diagonal; the colours of wider patches are blended, or noise looks like tiles
+FINE = 0.003  # of the scan's diagonal; a patch may hang over an edge by this much
+COARSE = 0.012  # the colours of wider patches are blended, or noise looks like tiles
+NOISE = 36  # of 255; colours that differ by more are not blended
 LIGHT = np.array([0.25, -0.5, 0.83])
 
 
@@ -28,7 +30,9 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
     if len(xyz) <= NEIGHBORS:
         u, v = (np.tile(0.01 * axis, (len(xyz), 1)) for axis in np.eye(3)[:2])
         return Patches(xyz, u, v, rgb.astype(np.uint8))
-    places = xyz if normals is None else np.hstack([xyz, 0.1 * normals])
+    # Points of another colour or direction count as farther away, the more so the sparser the scan is.
+    looks = np.hstack([rgb / 100, *([] if normals is None else [normals])])
+    places = np.hstack([xyz, min(0.15, 600 / len(xyz)) * looks])
     rows = KDTree(places).query(places, NEIGHBORS + 1)[1]
     offsets = (xyz[rows] - xyz[:, None]).astype(np.float32)
     if normals is None:
@@ -40,15 +44,18 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
 
     distance = np.linalg.norm(offsets, axis=2)
     along = offsets @ np.stack([u, v, -u, -v], 2).astype(np.float32)  # (N, neighbours, 4 directions)
-    steps = np.where(along > 0.72 * distance[..., None], along, np.inf).min(1)
-    typical = np.sort(steps, axis=1)[:, 1:2].clip(max=12 * np.median(distance[:, 4]))
-    steps = REACH * np.where(steps < 3 * typical, steps, 0)  # a longer step would bridge a gap
-    half = np.maximum((steps[:, :2] + steps[:, 2:]) / 2, 0.1 * np.median(distance[:, 4]))
+    flat = np.abs(offsets @ normals[..., None]) < 0.3 * distance[..., None]
+    steps = np.where(flat & (along > 0.85 * distance[..., None]), along, np.inf).min(1)
+    typical = np.minimum(np.sort(steps, axis=1)[:, 1:2], distance[:, 4:5])
+    steps = REACH * np.where(steps < 2.2 * typical, steps, 0)  # a longer step would bridge a gap
+    half = np.maximum((steps[:, :2] + steps[:, 2:]) / 2, (0.6 * distance[:, 4:5]).clip(max=FINE))
     shift = (steps[:, :2] - steps[:, 2:]) / 2
 
     coarse = half.max(1) > COARSE
     rgb = rgb.astype(np.float32)
-    rgb[coarse] = np.median(rgb[rows[coarse]], axis=1)
+    around = rgb[rows[coarse]]
+    alike = np.abs(around - rgb[coarse, None]).max(2, keepdims=True) < NOISE
+    rgb[coarse] = (around * alike).sum(1) / alike.sum(1)
     shaded = rgb * (0.72 + 0.42 * np.abs(normals @ LIGHT)[:, None])
     center = xyz + shift[:, :1] * u + shift[:, 1:] * v
     return Patches(center, half[:, :1] * u, half[:, 1:] * v, shaded.clip(0, 255).astype(np.uint8))

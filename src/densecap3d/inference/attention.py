@@ -1,0 +1,123 @@
+"""Describe a scan while recording the attention weights that the network uses."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densecap3d import ops
+from densecap3d.inference.frame import Frame
+from densecap3d.models.attention import recording
+from densecap3d.models.language import CaptionDecoder, Prompt
+from densecap3d.models.network import Found, Network
+from densecap3d.models.search import search
+from densecap3d.models.spacap3d import SpaCap3D
+from densecap3d.ops.suppression import MAX_IOU
+from densecap3d.structures.attention import ObjectAttention, SceneAttention
+from densecap3d.structures.detections import Proposals
+from densecap3d.structures.errors import InputError
+from densecap3d.text.vocabulary import PAD
+
+if TYPE_CHECKING:
+    from densecap3d.inference.model import Model, Prepared
+
+Fields = dict[str, Tensor]
+"""Fields of `ObjectAttention`, with a row for each kept proposal."""
+
+
+def attend(model: "Model", prepared: "Prepared", beam_size: int | None = None) -> SceneAttention:
+    """What `model.describe` finds, with the weights of every attention between its boxes and its words."""
+    if beam_size is not None and beam_size < 1:
+        raise InputError(f"the beam size must be 1 or more, not {beam_size}")
+    module, frame = model.module, prepared.frame
+    with model.running():
+        found, (proposals,) = module.propose(prepared.points)
+        kept = proposals.kept.nonzero()[:, 0]
+        order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description
+        objects, context_xyz = [ObjectAttention(row) for row in kept.tolist()], None
+        if module.can_caption and module.vocabulary and objects:
+            network, vocabulary = module.network, module.vocabulary
+            prompt, fields, context = _prompt(network, found, kept.to(module.device))
+            captions = search(network.decoder, prompt, beam_size or module.beams)[:, 0]
+            # A late guide's decoder reads one token through cross-attention, so its weight is always 1.
+            if not (isinstance(network, SpaCap3D) and network.guide == "late"):
+                fields |= _rewrite(network.decoder, prompt, captions)
+            if "relations" in fields:
+                fields["relations"] = fields["relations"][:, order]
+            for row, ids in enumerate(captions.tolist()):
+                words = tuple(vocabulary.words[index] for index in ids if index != PAD)
+                own = {name: _array(values[row]) for name, values in fields.items()}
+                objects[row] = _object(objects[row].proposal, words, own, frame)
+            proposals = replace(proposals, captions=list(map(vocabulary.decode, captions.tolist())))
+            context_xyz = None if context is None else frame.to_file(_array(context))
+    return SceneAttention(
+        model.description(prepared, proposals),
+        [objects[row] for row in order.tolist()],
+        frame.to_file(_array(proposals.query_xyz)),
+        _owners(proposals, kept[order]),
+        frame.axes,
+        context_xyz,
+    )
+
+
+def _prompt(network: Network[Any], found: Found, kept: Tensor) -> tuple[Prompt, Fields, Tensor | None]:
+    """The prompt of the kept proposals, the weights that went into it, and where the context queries are."""
+    with recording(network) as records:
+        prompt = network.prompt(found, torch.zeros_like(kept), kept)
+    fields, context_xyz = {}, None
+    for record in records.get("prompter.attention", ()):
+        fields |= {name: record[name][0, kept] for name in ("o4c", "c4o") if name in record}
+        if "o4c" in record:
+            context_xyz = record["xyz"][0]
+    for record in records.get("prompter", ()):
+        fields["token_xyz"] = record["xyz"]
+    if isinstance(network, SpaCap3D) and network.context:
+        depths = range(len(network.context.blocks))
+        layers = [records[f"context.blocks.{depth}.self_attention"][0] for depth in depths]
+        fields["neighbors"] = torch.cat([layer["weights"] for layer in layers])[:, :, kept].movedim(2, 0)
+        if network.relations:
+            logits = network.relations(**layers[-1], tokens=kept[None])[0]
+            fields["relations"] = logits.softmax(-1).transpose(0, 1)
+    return prompt, fields, context_xyz
+
+
+def _rewrite(decoder: CaptionDecoder, prompt: Prompt, captions: Tensor) -> Fields:
+    """The decoder's weights at each step of (K, T) captions.
+
+    The decoder is causal, so one pass over a finished caption repeats the steps of the beam that wrote it.
+    """
+    with recording(decoder) as records:
+        decoder.log_probs(prompt, captions[:, None])
+
+    def steps(kind: str) -> Tensor:
+        layers = [calls[0]["weights"] for name, calls in records.items() if name.endswith(kind)]
+        return torch.stack(layers, 1)[..., -captions.shape[1] :, :]
+
+    fields = {"target": steps("self_attention")[..., 0]}
+    return fields | {"tokens": steps("cross_attention")} if prompt.memories else fields
+
+
+def _object(
+    proposal: int, words: tuple[str, ...], fields: dict[str, np.ndarray], frame: Frame
+) -> ObjectAttention:
+    """One object's record, without the steps that pad its caption, and in the file's frame."""
+    for name in fields.keys() & {"target", "tokens"}:
+        fields[name] = fields[name][:, :, : len(words)]
+    if "token_xyz" in fields:
+        fields["token_xyz"] = frame.to_file(fields["token_xyz"])
+    return ObjectAttention(proposal, words, **fields)
+
+
+def _owners(proposals: Proposals, rows: Tensor) -> np.ndarray:
+    """For each proposal, which of the (K,) objects at `rows` it overlaps most, as a duplicate would; or -1."""
+    center, size = proposals.center, proposals.size
+    iou = ops.box_iou(center[:, None], size[:, None], center[rows], size[rows]).nan_to_num()
+    owner = torch.nn.functional.pad(iou, (1, 0), value=MAX_IOU).argmax(1) - 1
+    owner[rows] = torch.arange(len(rows))
+    return owner.numpy()
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.float().cpu().numpy()
