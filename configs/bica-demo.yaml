@@ -9,11 +9,11 @@ model:
         width: 64
         dropout: 0.0
         head_dropout: 0.0
-        tokens: {centers: 512, radius: 0.3, neighbors: 16}
+        tokens: {centers: 256, radius: 0.35, neighbors: 24}
         token_widths: [32]
-        interim: {centers: 256, radius: 0.6, neighbors: 16}
+        interim: {centers: 192, radius: 0.6, neighbors: 16}
         encoder_radii: [0.64, 1.44]
-        queries: {centers: 48, radius: 0.4, neighbors: 16}
+        queries: {centers: 32, radius: 0.4, neighbors: 16}
         decoder_layers: 2
         decoder_hidden: 128
         sizes: log
@@ -36,7 +36,7 @@ schedule:
   clip: 1.0
   weight_decay: 0.01
   detect:
-    epochs: 8
+    epochs: 4
     batch_size: 2
     lr: 3.0e-3
     final_lr: 1.0e-4

@@ -7,11 +7,11 @@ model:
     network:
       detector:
         width: 48
-        level1: {centers: 512, radius: 0.3, neighbors: 16}
-        level2: {centers: 256, radius: 0.6, neighbors: 16}
-        level3: {centers: 96, radius: 1.0, neighbors: 12}
-        level4: {centers: 32, radius: 1.6, neighbors: 12}
-        proposals: {centers: 48, radius: 0.3, neighbors: 16}
+        level1: {centers: 256, radius: 0.35, neighbors: 24}
+        level2: {centers: 192, radius: 0.6, neighbors: 16}
+        level3: {centers: 64, radius: 1.0, neighbors: 12}
+        level4: {centers: 24, radius: 1.6, neighbors: 12}
+        proposals: {centers: 32, radius: 0.3, neighbors: 16}
       heads: 4
       hidden: 128
       dropout: 0.0
@@ -20,6 +20,10 @@ model:
       caption_length: 20
     loss:
       caption: 10
+      semantic: 5
+      size_class: 3
+      size_residual: 100
+      center: 40
 
 data:
   scans: demo/rooms/scannet
@@ -27,9 +31,10 @@ data:
   cache: demo/cache
 
 schedule:
+  clip: 1.0
   detect:
     epochs: 8
-    batch_size: 4
+    batch_size: 2
     lr: 5.0e-3
     final_lr: 1.0e-4
     drops: []
@@ -37,7 +42,7 @@ schedule:
     augmentation: {quarter_turns: true, yaw: 0, tilt: 0, shift: 0}
   mle:
     epochs: 8
-    batch_size: 4
+    batch_size: 2
     lr: 3.0e-3
     final_lr: 1.0e-5
     warmup_epochs: 0.2

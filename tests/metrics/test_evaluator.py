@@ -90,8 +90,8 @@ def test_boxes_score_without_captions_or_references():
     results = [evaluator.match("s", proposed([20, 0, 0.1, 3.5]), cubes([0, 3]))]
     boxes, both = evaluator.score(results, captions=False), evaluator.score(results)
     assert boxes.class_ap["ap@0.25"]["cabinet"] == pytest.approx(50)  # wrong, right, repeated, right
-    assert boxes.scores["map@0.5"] == pytest.approx(25 / 18)
-    assert boxes.scores["ar@0.5"] == pytest.approx(50 / 18)
+    assert boxes.scores["map@0.5"] == pytest.approx(25)
+    assert boxes.scores["ar@0.5"] == pytest.approx(50)
     assert "cider@0.5" not in boxes.scores
     assert both.scores["cider@0.5"] is None
     assert "no described objects" in both.missing["cider@0.5"]

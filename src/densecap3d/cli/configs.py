@@ -49,13 +49,18 @@ def options(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def expand(args: Sequence[str]) -> list[str]:
-    """Arguments for the parser: configs as paths, each after its bases, and Python's `None` as YAML's."""
-    expanded = []
+    """Arguments for the parser: configs as paths, and Python's `None` as YAML's.
+
+    A config comes after its bases. Those that were read before are left out, so that configs with one base
+    combine.
+    """
+    expanded: list[str] = []
     for name, value in options(args):
         if value is None:
             expanded.append(name)
         elif name in ("-c", "--config"):
-            expanded += [f"--config={path}" for path in with_bases(find_config(value))]
+            *bases, own = (f"--config={path}" for path in with_bases(find_config(value)))
+            expanded += [*(base for base in bases if base not in expanded), own]
         else:  # a sweep agent writes its values with `str`
             expanded.append(f"{name}={'null' if value == 'None' else value}")
     return expanded

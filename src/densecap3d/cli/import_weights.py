@@ -20,7 +20,7 @@ def run(command: str, args: list[str]) -> None:
         "--position",
         choices=("vote", "center"),
         default="vote",
-        help="what SpaCap3D's position function reads, which its file does not say: the paper's model reads the vote",
+        help="what SpaCap3D's position function reads, which its file does not say (default: as the paper)",
     )
     given = parser.parse_args(args)
     if given.out.exists():

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from densecap3d import training
 from densecap3d.cli.configs import expand, options
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.inference.published import open_weights
@@ -83,16 +85,19 @@ class CLI(LightningCLI):
 
 def saved_settings(checkpoint: Checkpoint) -> str:
     """A checkpoint's settings as a config, which whatever else is on the command line overrides."""
-    info, kind = checkpoint.info, CaptioningModule.class_of(checkpoint)
-    model = {"class_path": f"{kind.__module__}.{kind.__qualname__}", "init_args": info.settings}
+    info, kind = checkpoint.info, type(CaptioningModule.from_checkpoint(checkpoint))  # which checks it
+    home = training.__name__ if info.model in training.__all__ else kind.__module__  # as configs spell it
+    model = {"class_path": f"{home}.{kind.__qualname__}", "init_args": info.settings}
     return json.dumps({key: info.run[key] for key in SAVED_SECTIONS if key in info.run} | {"model": model})
 
 
 def run(command: str, args: list[str]) -> None:
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's use of it
     args = expand(args)
     if (path := dict(options(args)).get("--ckpt_path")) and path != "null":
         checkpoint = Checkpoint.read(Path(path))
-        if checkpoint.info.model in CaptioningModule.models:  # or else a config imports it
+        # A model from outside the package is known only once a config has imported it.
+        if checkpoint.info.model in CaptioningModule.models or "--config" not in dict(options(args)):
             args.insert(0, f"--config={saved_settings(checkpoint)}")
     try:
         cli = CLI(command, args)

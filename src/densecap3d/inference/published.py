@@ -57,7 +57,7 @@ def import_weights(
 
 
 def _load(path: Path) -> Any:
-    scalar = np.float64().__reduce__()[0]
+    scalar: Any = np.float64().__reduce__()[0]
     harmless: list[Any] = [
         argparse.Namespace,
         np.dtype,
@@ -129,7 +129,7 @@ def _spacap3d(state: Weights, position: PositionKind, path: Path) -> tuple[str, 
     channels = weights["detector.level1.mlp.linears.0.weight"].shape[1]
     if channels not in VOTENET_FEATURES:
         raise InputError(
-            f"{path} holds a VoteNet for {channels} input channels; published ones take {list(VOTENET_FEATURES)}"
+            f"{path} is a VoteNet for {channels} channels; published ones take {list(VOTENET_FEATURES)}"
         )
     features = VOTENET_FEATURES[channels]
     if "decoder.embedding.weight" not in weights:

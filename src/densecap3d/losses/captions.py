@@ -14,6 +14,6 @@ def likelihood_loss(log_probs: Tensor, tokens: Tensor, counted: Tensor, slots: i
 
 
 def self_critical_loss(log_probs: Tensor, tokens: Tensor, advantage: Tensor, counted: Tensor) -> Tensor:
-    """Minus the mean of (C, G) advantage x mean log-probability, for (C, G, T) captions of `counted` objects."""
+    """Minus the mean of (C, G) advantage x mean log-probability of (C, G, T) captions, where `counted`."""
     mean_log_prob = log_probs.sum(-1) / (tokens != PAD).sum(-1).clamp(min=1)
     return masked_mean(-(advantage * mean_log_prob).mean(1), counted)

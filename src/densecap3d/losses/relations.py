@@ -38,7 +38,7 @@ def relation_labels(batch: Batch) -> Tensor:
 
 
 def counted_tokens(positive: Tensor) -> Tensor:
-    """(B, K) rows that hold every positive of a (B, P) mask, with as few others as the fullest scene allows."""
+    """(B, K) rows that hold every positive of a (B, P) mask, where K is the most that a scene has."""
     most = max(int(positive.sum(1).max()), 1)
     return positive.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
 

@@ -34,10 +34,11 @@ def rank_boxes(iou: np.ndarray, confidence: np.ndarray, label: np.ndarray) -> Ra
 
 
 def precision_and_recall(scenes: Sequence[RankedBoxes]) -> tuple[np.ndarray, np.ndarray]:
-    """AP and final recall x 100, each (thresholds, classes). A class without true boxes scores 0."""
+    """AP and final recall x 100, each (thresholds, classes). Both are NaN for a class without true boxes."""
     confidence = np.concatenate([scene.confidence for scene in scenes])
     correct = np.concatenate([scene.correct for scene in scenes], axis=1)
-    truths = np.sum([scene.truths for scene in scenes], axis=0).clip(min=1)
+    truths = np.sum([scene.truths for scene in scenes], axis=0)
+    truths = np.where(truths > 0, truths, np.nan)
     correct = np.take_along_axis(correct, np.argsort(-confidence, axis=0, kind="stable")[None], axis=1)
     precision = correct.cumsum(1) / np.arange(1, len(confidence) + 1)[:, None]
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]

@@ -79,11 +79,14 @@ class Evaluator:
             report = self._score_sets(keys, found, matches)
         precision, recall = precision_and_recall([scene.boxes for scene in scenes.values()])
         scores, class_ap = dict(report.scores), {}
-        for (suffix, matched), ap, ar in zip(
-            matches.items(), precision.tolist(), recall.tolist(), strict=True
-        ):
-            scores |= {f"map{suffix}": fmean(ap), f"ar{suffix}": fmean(ar), f"matched{suffix}": len(matched)}
-            class_ap[f"ap{suffix}"] = dict(zip(CLASSES, ap, strict=False))
+        for (suffix, matched), *rows in zip(matches.items(), precision, recall, strict=True):
+            ap, ar = (
+                {name: float(score) for name, score in zip(CLASSES, row, strict=False) if np.isfinite(score)}
+                for row in rows
+            )
+            means = {f"map{suffix}": fmean(ap.values() or [0]), f"ar{suffix}": fmean(ar.values() or [0])}
+            scores |= means | {f"matched{suffix}": len(matched)}
+            class_ap[f"ap{suffix}"] = ap
         return replace(report, scores=scores | {"objects": len(keys)}, class_ap=class_ap)
 
     def score_matched(self, captions: Mapping[ObjectKey, str]) -> Report:

@@ -1,4 +1,4 @@
-"""BiCA (Kim et al., ECCV 2024): Vote2Cap-DETR with context queries and bi-directional contextual attention."""
+"""BiCA (Kim et al., ECCV 2024): Vote2Cap-DETR with context queries and bi-directional attention."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -84,12 +84,12 @@ class ContextualAttention(Recordable):
     def forward(self, objects: Cloud, context: Cloud | None) -> Tensor:
         """(B, P, parts x width) features."""
         joined = [objects.features]
-        if context is not None and self.o4c_gamma is None:
+        if context and self.o4c_gamma is not None:
+            joined.append(self.o4c_gamma * self._summarise("o4c", objects.features, context))
+        elif context:
             count = min(NEAREST_CONTEXTS, context.xyz.shape[1])
             nearest = squared_distances(objects.xyz, context.xyz).topk(count, largest=False).indices
             joined.append(take(context.features, nearest).mean(2))
-        elif context is not None:
-            joined.append(self.o4c_gamma * self._summarise("o4c", objects.features, context))
         if self.c4o_lambda is not None:
             joined.append(self.c4o_lambda * self._summarise("c4o", joined[-1], objects))
         return torch.cat(joined, -1)
@@ -143,7 +143,7 @@ class Prompter(Recordable):
 
 
 class BiCA(Network[DetrFound]):
-    """The whole network, for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
+    """The network for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
 
     def __init__(self, config: BiCAConfig, channels: int, words: int) -> None:
         super().__init__()

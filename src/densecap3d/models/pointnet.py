@@ -31,7 +31,7 @@ class PointMLP(MLP):
 
 
 class SetAbstraction(nn.Module):
-    """Summarise the ball around each of some centres: a shared MLP on offset and feature, then the maximum."""
+    """Summarise the ball around each centre: a shared MLP on offset and feature, then the maximum."""
 
     def __init__(self, grouping: Grouping, inputs: int, widths: Sequence[int]) -> None:
         super().__init__()

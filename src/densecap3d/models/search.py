@@ -7,8 +7,8 @@ from densecap3d.models.attention import Cache
 from densecap3d.models.language import CaptionDecoder, Prompt
 from densecap3d.text.vocabulary import EOS, PAD, SOS
 
-# Asking which objects are done makes a GPU wait for the host, so there it is asked this many words apart.
-GPU_CHECK_INTERVAL = 16
+# Asking which objects are done makes a GPU wait for the host, so there it is asked many words apart.
+CHECK_INTERVALS = {"cuda": 16}
 
 
 @torch.no_grad()
@@ -20,7 +20,7 @@ def search(decoder: CaptionDecoder, prompt: Prompt, beams: int = 1, best: int = 
     while a greedy caption is just cut. An object is done once no live beam can beat its `best`.
     """
     count, length, device = len(prompt.start), decoder.length, prompt.start.device
-    interval = 1 if prompt.start.is_cpu else GPU_CHECK_INTERVAL
+    interval = CHECK_INTERVALS.get(device.type, 1)
     captions = torch.full((count, best, length), PAD, device=device)
     caches = [Cache() for _ in decoder.blocks]
     inputs, memories = prompt

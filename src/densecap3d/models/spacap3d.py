@@ -140,7 +140,7 @@ class RelationHead(nn.Module):
 
 
 class SpaCap3D(Network[VoteNetFound]):
-    """The whole network, for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
+    """The network for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
 
     def __init__(self, config: SpaCap3DConfig, channels: int, words: int) -> None:
         super().__init__()

@@ -35,7 +35,7 @@ MEAN_SIZES = (
     (1.17320759, 1.05987140, 0.51812528),
     (0.43294385, 0.51933507, 0.48437456),
 )
-# The head's channels. The two heading channels are always 0 for axis-aligned boxes; published files hold them.
+# The head's channels. Axis-aligned boxes need no heading, but published files hold its two channels.
 HEAD = {
     "objectness": 2,
     "shift": 3,

@@ -62,12 +62,16 @@ class Checkpoint:
             )
         if (version := content[KEY].get("format_version")) != FORMAT_VERSION:
             raise InputError(
-                f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}: upgrade densecap3d"
+                f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}: "
+                "upgrade densecap3d"
             )
         try:
             info = ModelInfo(**content[KEY])
         except TypeError as error:
             raise InputError(f"{path} is damaged: {error}") from None
+        sections = all(isinstance(part, dict) for part in (info.settings, info.origin, info.run))
+        if not sections or not all(isinstance(value, Tensor) for value in content["state_dict"].values()):
+            raise InputError(f"{path} is damaged: its settings or weights are of the wrong type")
         if info.classes != list(CLASSES):
             raise InputError(f"{path} was trained on other classes than ScanRefer's {len(CLASSES)}")
         if _names_code([info.settings, info.run]):

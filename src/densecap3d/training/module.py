@@ -93,7 +93,7 @@ class CaptioningModule(LightningModule, ABC):
         # The callbacks set these.
         self.phases: Sequence[str] = ()
         self.phase: str | None = None
-        self.self_critical_loss: Callable[[Self, Batch], Terms] | None = None
+        self.self_critical_loss: Callable[[CaptioningModule, Batch], Terms] | None = None
 
     # What a model defines.
 
@@ -113,7 +113,7 @@ class CaptioningModule(LightningModule, ABC):
         return {"caption": likelihood_loss(log_probs, tokens, targets.counted)}
 
     def weight(self, term: str) -> float:
-        """The weight of a term in the total: the field of that name in the `loss` argument, if there is one."""
+        """The weight of a term in the total: the field of that name in the `loss` argument, or else 1."""
         return getattr(self.hparams["loss"], term) if "loss" in self.hparams else 1.0
 
     # Building and restoring.
@@ -131,16 +131,10 @@ class CaptioningModule(LightningModule, ABC):
         return self
 
     @classmethod
-    def class_of(cls, checkpoint: Checkpoint) -> type["CaptioningModule"]:
-        """The model that a checkpoint names, among those that are imported already."""
-        if (name := checkpoint.info.model) not in cls.models:
-            raise InputError(f"{checkpoint.path} holds a {name}: import the module that defines it first")
-        return cls.models[name]
-
-    @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "CaptioningModule":
-        """The model that a checkpoint holds, with its trained parts only."""
-        kind = cls.class_of(checkpoint)
+        """The trained parts of the model that a checkpoint holds. Its class must be imported already."""
+        if (kind := cls.models.get(name := str(checkpoint.info.model))) is None:
+            raise InputError(f"{checkpoint.path} holds a {name}: import the module that defines it first")
         try:
             module = from_plain(kind, checkpoint.info.settings)
         except (TypeError, KeyError, ValueError) as error:
@@ -153,7 +147,7 @@ class CaptioningModule(LightningModule, ABC):
     def restore(
         self, checkpoint: Checkpoint, *, captions: bool = True, vocabulary: Vocabulary | None = None
     ) -> None:
-        """Load a checkpoint's trained parts. If that is its detector only, build the rest for `vocabulary`."""
+        """Load a checkpoint's trained parts. If that is just its detector, `vocabulary` shapes the rest."""
         info = checkpoint.info
         self._adopt_features(checkpoint)
         if captions and info.captions:
@@ -290,7 +284,7 @@ class CaptioningModule(LightningModule, ABC):
             loss = self.total(terms)
         return {"loss": loss, "terms": {name: term.detach() for name, term in terms.items()}}
 
-    def validation_step(self, batch: Batch, index: int) -> tuple[Found, list[Proposals]]:
+    def validation_step(self, batch: Batch, index: int) -> Any:
         return self.propose(batch.points, batch.groups)
 
     test_step = validation_step

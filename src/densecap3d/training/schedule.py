@@ -102,7 +102,7 @@ class Schedule(RunCallback):
         trainer.fit_loop.max_epochs = (
             end if trainer.max_epochs in (None, -1) else min(trainer.max_epochs or 0, end)
         )
-        trainer.reload_dataloaders_every_n_epochs = 1
+        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.progress.step:  # Lightning resumes within an epoch without starting it again

@@ -1,5 +1,6 @@
 """A Lightning Trainer with the callbacks and defaults that our modules need."""
 
+import logging
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,6 +32,7 @@ SETTLED = (
     r"The number of training batches .* is smaller than the logging interval",
     r"You're resuming from a checkpoint that ended before the epoch ended",
     r"Found \d+ module\(s\) in eval mode at the start of training",
+    r"Precision .* is not supported by the model summary",
     r".*isinstance\(treespec, LeafSpec\)",
 )
 
@@ -54,6 +56,7 @@ def make_trainer(
     """The trainer behind the command line. `options` are Lightning's; callbacks and loggers add to ours."""
     for message in SETTLED:
         warnings.filterwarnings("ignore", message)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
     options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
     if options.get("accelerator", "auto") == "auto" and not torch.cuda.is_available():
         options["accelerator"] = "cpu"  # and not Apple's MPS, which has no point operations
@@ -70,6 +73,10 @@ def make_trainer(
     folder = folder or RunFolder(Path(options["default_root_dir"]))
     options["logger"] = [folder, *_listed(options.get("logger"), Logger)]
     return Trainer(**options)
+
+
+def _is_no_advert(record: logging.LogRecord) -> bool:
+    return "litlogger" not in record.getMessage()
 
 
 def _listed(value: Any, kind: type) -> list[Any]:

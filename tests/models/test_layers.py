@@ -1,0 +1,88 @@
+import copy
+
+import pytest
+import torch
+
+from densecap3d.models import detr, pointnet
+from densecap3d.models.attention import BlockSpec, recording
+from densecap3d.models.balls import PaddedBalls
+from densecap3d.models.layers import Dropout
+from densecap3d.models.pointnet import Cloud, SetAbstraction
+from densecap3d.models.spacap3d import RelationHead, StdNorm
+from densecap3d.structures.inputs import Grouping
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("channels", [0, 2, 12])
+def test_set_abstraction_without_padding_equals_the_padded_one(monkeypatch, training, channels):
+    packed = SetAbstraction(Grouping(20, 0.3, 8), channels, [8, 8, 12]).double().train(training)
+    for value in packed.mlp.norms.parameters():
+        torch.nn.init.normal_(value)
+    padded = copy.deepcopy(packed)
+    cloud = Cloud(
+        *(torch.rand(2, 90, width, dtype=torch.float64, requires_grad=True) for width in (3, channels))
+    )
+    direction = torch.randn(2, 20, 12, dtype=torch.float64)
+
+    def outcome(layer):
+        features = layer(cloud).features
+        return (
+            features,
+            torch.autograd.grad(features, [*cloud, *layer.parameters()], direction),
+            layer.state_dict(),
+        )
+
+    ours = outcome(packed)
+    monkeypatch.setattr(pointnet, "PackedBalls", PaddedBalls)
+    torch.testing.assert_close(ours, outcome(padded), rtol=1e-9, atol=1e-9)
+
+
+def test_gathering_few_neighbours_equals_masking(monkeypatch):
+    block = BlockSpec(16, 2, 16, 0.0).stack(1)[0]
+    tokens = Cloud(torch.rand(2, 1100, 3), torch.randn(2, 1100, 16))
+    with recording(block) as records:
+        gathered = detr.MaskedEncoder._attend_within(block, tokens, 0.08)
+        monkeypatch.setattr(detr, "FEW_NEIGHBORS", 1100)
+        masked = detr.MaskedEncoder._attend_within(block, tokens, 0.08)
+    few, many = (record["weights"].shape[-1] for record in records["self_attention"])
+    assert 1 < few < 16 < many
+    torch.testing.assert_close(gathered, masked)
+
+
+def test_recorded_attention_equals_fused_attention():
+    block, tokens = BlockSpec(16, 2, 16, 0.0).stack(1)[0], torch.randn(2, 9, 16)
+    mask = (torch.rand(2, 1, 9, 9) < 0.5) | torch.eye(9, dtype=torch.bool)
+    with recording(block):
+        recorded = block(tokens, mask)
+    assert block.self_attention.records is None
+    torch.testing.assert_close(recorded, block(tokens, mask))
+
+
+def test_dropout_has_its_rate_and_gradient_and_follows_the_seed():
+    values = torch.ones(1001, 333, requires_grad=True)
+    dropped = Dropout(0.1)(values)
+    assert (dropped == 0).float().mean() == pytest.approx(0.1, abs=0.003)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert torch.equal(torch.autograd.grad(dropped.sum(), values)[0], dropped)
+    assert not torch.equal(Dropout(0.1)(values), dropped)
+    torch.manual_seed(0)
+    assert torch.equal(Dropout(0.1)(values), dropped)
+
+
+def test_std_norm_is_the_published_formula():
+    values = torch.randn(5, 128)
+    expected = (values - values.mean(-1, keepdim=True)) / (values.std(-1, keepdim=True) + 1e-6)
+    torch.testing.assert_close(StdNorm(128)(values), expected)
+
+
+def test_relation_head_equals_an_mlp_on_all_pair_features():
+    head, weights, values = RelationHead(16), torch.rand(1, 4, 7, 7), torch.randn(1, 4, 7, 4)
+    pairs = (weights[..., None] * values[:, :, None]).permute(0, 2, 3, 1, 4).flatten(3)
+    rows = torch.tensor([5, 0, 3])
+    expected = head.rest(head.first(pairs).relu())[:, rows][:, :, rows]
+    torch.testing.assert_close(head(weights, values, rows[None]).flatten(3), expected)

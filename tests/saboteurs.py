@@ -1,0 +1,31 @@
+"""Callbacks that do to a run what a cluster may do."""
+
+import os
+import sys
+
+import torch
+from lightning.pytorch import Callback
+
+
+class Kill(Callback):
+    def __init__(self, step: int, signal: int, rank: int = 0):
+        self.place, self.signal = (step, rank), signal
+
+    def on_after_backward(self, trainer, module):
+        if (trainer.global_step, trainer.global_rank) == self.place:
+            os.kill(os.getpid(), self.signal)
+
+
+class EmptySecondRank(Callback):
+    """Every other step, the second process gets no box and no caption."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_rank == 1 and index % 2:
+            batch.present[:], batch.point_box[:] = False, -1
+            for name in ("caption_words", "caption_scene", "caption_box", "caption_keys"):
+                setattr(batch, name, getattr(batch, name)[:0])
+
+    def on_train_end(self, trainer, module):
+        first, second = module.all_gather(torch.nn.utils.parameters_to_vector(module.parameters()))
+        if torch.equal(first, second):
+            print("ranks agree", file=sys.stderr)

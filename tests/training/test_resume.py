@@ -1,0 +1,68 @@
+"""Real processes, killed and resumed, alone and in pairs."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+from tests.tiny import data_args, fit_args, launch, logged, results, run, weights
+
+EPOCHS = (2, 2, 2)  # of four steps each; with two processes, of two
+
+
+def sabotage(name, **settings):
+    return [
+        f"--trainer.callbacks+=tests.saboteurs.{name}",
+        *(f"--trainer.callbacks.{k}={v}" for k, v in settings.items()),
+    ]
+
+
+def assert_same_end(resumed, unbroken):
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+    assert results(resumed)["phases"] == results(unbroken)["phases"]
+
+
+@pytest.mark.parametrize("model", ["bica", "spacap3d"])
+def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(rooms, tmp_path, model):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    unbroken = run([*fit_args(model, rooms, whole, EPOCHS), "--schedule.validate_every=1"], whole)
+    args = [*fit_args(model, rooms, broken, EPOCHS), "--schedule.validate_every=1", "--saving.minutes=0"]
+    folder = broken / "runs" / "run-001"
+    # Within detection, at the first step of MLE, within MLE, and within SCST.
+    for step in (2, 8, 15, 18) if model == "bica" else (13,):
+        killed = launch([*args, *sabotage("Kill", step=step, signal=int(signal.SIGKILL))])
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        args = ["fit", f"--ckpt_path={folder / 'checkpoints/last.ckpt'}", *data_args(rooms, broken)]
+    assert run(args, broken) == folder
+    assert_same_end(folder, unbroken)
+    assert logged(folder, "val/map@0.5") == logged(unbroken, "val/map@0.5")
+
+
+def test_sigterm_saves_a_checkpoint_that_resumes_anywhere(rooms, tmp_path):
+    args = [*fit_args("bica", rooms, tmp_path, EPOCHS), "--schedule.validate_every=1"]
+    unbroken = run(args, tmp_path)
+    stopped = launch([*args, "--data.workers=1", *sabotage("Kill", step=13, signal=int(signal.SIGTERM))])
+    assert stopped.returncode == 128 + signal.SIGTERM, stopped.stderr
+    moved = shutil.copy(tmp_path / "runs/run-002/checkpoints/last.ckpt", tmp_path / "moved.ckpt")
+    assert torch.load(moved, weights_only=True)["global_step"] == 14
+    resumed = run([*args, f"--ckpt_path={moved}"], tmp_path)
+    assert resumed.name == "run-003"
+    assert_same_end(resumed, unbroken)
+
+
+@pytest.mark.parametrize("model", ["bica", "spacap3d"])
+def test_two_processes_run_all_phases_though_one_has_nothing_to_learn(rooms, tmp_path, model):
+    pair = ["--trainer.devices=2", "--trainer.strategy=ddp", *sabotage("EmptySecondRank")]
+    done = launch([*fit_args(model, rooms, tmp_path, EPOCHS), *pair])
+    assert done.returncode == 0, done.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert list(results(folder)["phases"]) == ["detect", "mle", "scst"]
+    assert done.stderr.count("ranks agree") == 2
+    if model == "bica":
+        other = tmp_path / "other"
+        args = [*fit_args(model, rooms, other, EPOCHS), *pair]
+        stopped = launch([*args, *sabotage("Kill", step=6, signal=int(signal.SIGTERM), rank=1)])
+        assert stopped.returncode == 128 + signal.SIGTERM, stopped.stderr
+        done = launch([*args, f"--ckpt_path={other / 'runs/run-001/checkpoints/last.ckpt'}"])
+        assert done.returncode == 0, done.stderr
+        assert_same_end(other / "runs/run-001", folder)
