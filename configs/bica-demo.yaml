@@ -22,7 +22,7 @@ model:
       caption_hidden: 128
       caption_length: 20
       local_tokens: 32
-      token_inputs: true
+      local_details: true
     loss:
       caption: 30
       matching: {center: 1.0}

@@ -6,12 +6,12 @@ model:
     points: 3072
     network:
       detector:
-        width: 48
+        width: 64
         level1: {centers: 256, radius: 0.35, neighbors: 24}
         level2: {centers: 192, radius: 0.6, neighbors: 16}
         level3: {centers: 64, radius: 1.0, neighbors: 12}
         level4: {centers: 24, radius: 1.6, neighbors: 12}
-        proposals: {centers: 32, radius: 0.3, neighbors: 16}
+        proposals: {centers: 32, radius: 0.5, neighbors: 16}
       heads: 4
       hidden: 128
       dropout: 0.0
@@ -19,7 +19,8 @@ model:
       decoder_layers: 2
       caption_length: 20
     loss:
-      caption: 10
+      caption: 60
+      vote: 20
       semantic: 5
       size_class: 3
       size_residual: 100
@@ -32,8 +33,10 @@ data:
 
 schedule:
   clip: 1.0
+  weight_decay: 0.05
+  decoupled: true
   detect:
-    epochs: 8
+    epochs: 3
     batch_size: 2
     lr: 5.0e-3
     final_lr: 1.0e-4

@@ -172,7 +172,7 @@ def test_configs_with_one_base_combine():
 def test_mistakes_get_one_message_and_leave_no_run(args, expected, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert expected in refused(["fit", *args], capsys)
-    assert not (tmp_path / "runs").exists()
+    assert not list(tmp_path.glob("runs/*"))
 
 
 def test_checkpoints_that_do_not_suit_the_command_are_named(trained, rooms, tmp_path, capsys):

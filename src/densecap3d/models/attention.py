@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from densecap3d.models.layers import Dropout
+from densecap3d.models.layers import Dropout, gather
 
 
 class Recordable(nn.Module):
@@ -45,9 +45,7 @@ class Memory(NamedTuple):
 
     def regroup(self, rows: Tensor) -> "Memory":
         """A new batch whose entries are made of (B', S') rows of this whole batch."""
-        return Memory(
-            *(part.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape) for part in self)
-        )
+        return Memory(gather(self.keys, rows), gather(self.values, rows))
 
 
 @dataclass

@@ -6,11 +6,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from densecap3d.models.attention import BlockSpec, Recordable
 from densecap3d.models.detr import DetrConfig, DetrDetector, DetrFound, QueryDecoder
 from densecap3d.models.language import CaptionDecoder, Prompt
-from densecap3d.models.layers import MLP, pick, squared_distances, take
+from densecap3d.models.layers import MLP, gather, pick, squared_distances, take
 from densecap3d.models.network import Network
 from densecap3d.models.pointnet import Cloud, SetAbstraction
 from densecap3d.structures.batch import Groups
@@ -19,6 +20,7 @@ from densecap3d.structures.inputs import Grouping
 
 ContextKind = Literal["none", "knn", "o4c", "o4c+c4o"]
 NEAREST_CONTEXTS = 16
+PLACE_CHANNELS = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class BiCAConfig:
         caption_hidden: Its feed-forward width.
         caption_length: The most tokens in a caption, `eos` included.
         local_tokens: How many tokens around the object the caption decoder attends to; 0 for none.
-        token_inputs: Also show it the input channels under each token, colour among them.
+        local_details: Also tell it where each of those tokens lies from the object, and the input channels
+            under it, colour among them. The paper has neither.
     """
 
     detector: DetrConfig = DetrConfig()
@@ -46,7 +49,7 @@ class BiCAConfig:
     caption_hidden: int = 1024
     caption_length: int = 32
     local_tokens: int = 128
-    token_inputs: bool = False
+    local_details: bool = False
 
     def __post_init__(self) -> None:
         if max(self.local_tokens, self.context_queries.centers) > (tokens := self.detector.interim.centers):
@@ -115,7 +118,9 @@ class Prompter(Recordable):
             nn.Linear(width, width),
         )
         if config.local_tokens:
-            self.local = MLP([width + config.token_inputs * (channels - 3), width, width], norm=False)
+            self.local = MLP([width] * 3, norm=False)
+        if config.local_tokens and config.local_details:
+            self.details = MLP([PLACE_CHANNELS + channels - 3, width], width)
 
     def forward(
         self,
@@ -135,11 +140,26 @@ class Prompter(Recordable):
         nearest = distances.topk(self.config.local_tokens, largest=False).indices
         if self.records is not None:
             self.records.append({"xyz": found.tokens.xyz[scene[:, None], nearest]})
-        tokens = found.memory
-        if self.config.token_inputs:
-            tokens = torch.cat([tokens, found.token_inputs[..., 3:]], -1)
-        rows = nearest + scene[:, None] * tokens.shape[1]
-        return Prompt(start, [memory.regroup(rows) for memory in decoder.remember(self.local(tokens))])
+        tokens, rows = self.local(found.memory), nearest + scene[:, None] * found.memory.shape[1]
+        if not self.config.local_details:  # the objects of a scene share one projection of its tokens
+            return Prompt(start, [memory.regroup(rows) for memory in decoder.remember(tokens)])
+        inputs = gather(found.token_inputs, rows)
+        middle = (found.low + found.extent / 2)[scene]
+        places = _places(inputs[..., :3] - middle, objects.xyz.detach()[scene, proposal, None] - middle)
+        details = self.details(torch.cat([places, inputs[..., 3:]], -1))
+        return Prompt(start, decoder.remember(gather(tokens, rows) + details))
+
+
+def _places(tokens: Tensor, objects: Tensor) -> Tensor:
+    """Where (C, L, 3) tokens lie from (C, 1, 3) objects, to one who faces the object from the origin.
+
+    The channels are: behind it, left of it, above it, how far from it, and how far the object is away.
+    """
+    offset, sight = tokens - objects, F.normalize(objects[..., :2], dim=-1)
+    behind = (sight * offset[..., :2]).sum(-1)
+    left = sight[..., 0] * offset[..., 1] - sight[..., 1] * offset[..., 0]
+    away = objects[..., :2].norm(dim=-1).expand_as(left)
+    return torch.stack([behind, left, offset[..., 2], offset.norm(dim=-1), away], -1)
 
 
 class BiCA(Network[DetrFound]):

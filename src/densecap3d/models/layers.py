@@ -8,15 +8,22 @@ import torch
 from torch import Tensor, nn
 
 
+def gather(values: Tensor, rows: Tensor) -> Tensor:
+    """Rows of the whole batch: (B, N, C) and (...) give (..., C).
+
+    Unlike that of plain indexing, its gradient sums repeated rows in a fixed order on the CPU.
+    """
+    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Rows of each scene: (B, N, C) and (B, ...) give (B, ..., C)."""
-    rows = flat_rows(index, values.shape[1])
-    return values.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, index.shape)
+    return gather(values, flat_rows(index, values.shape[1]))
 
 
 def pick(values: Tensor, scene: Tensor, row: Tensor) -> Tensor:
-    """`values[scene, row]`, with a gradient that sums repeated rows in a fixed order on the CPU."""
-    return values.flatten(0, 1).index_select(0, scene * values.shape[1] + row)
+    """`values[scene, row]`."""
+    return gather(values, scene * values.shape[1] + row)
 
 
 def flat_rows(index: Tensor, count: int) -> Tensor:

@@ -37,10 +37,6 @@ class RunFolder(Logger):
     def save_dir(self) -> str:
         if self.path is None:
             self.path = self._claim()
-        if self.config:
-            with atomic_path(self.path / "config.yaml") as scratch:
-                scratch.write_text(self.config, encoding="utf-8")
-            self.config = ""
         return str(self.path)
 
     def _claim(self) -> Path:
@@ -63,10 +59,18 @@ class RunFolder(Logger):
 
     @rank_zero_only
     def save(self) -> None:
-        """Append the new rows. Rows that bring a new column have the file written again."""
-        if not self.rows:
-            return
-        rows, self.rows, path = self.rows, [], Path(self.save_dir or "") / "metrics.csv"
+        """Write what is new. Lightning first calls this once the data and the model have proved sound."""
+        folder = Path(self.save_dir or "")
+        if self.config:
+            with atomic_path(folder / "config.yaml") as scratch:
+                scratch.write_text(self.config, encoding="utf-8")
+        if self.rows:
+            self._append(self.rows, folder / "metrics.csv")
+        self.config, self.rows = "", []
+
+    @staticmethod
+    def _append(rows: list[dict[str, Any]], path: Path) -> None:
+        """Rows that bring a new column have the whole file written again."""
         with path.open("a+", newline="", encoding="utf-8") as file:
             file.seek(0)
             reader = csv.DictReader(file)
@@ -83,4 +87,8 @@ class RunFolder(Logger):
             writer.writerows(rows)
 
     def finalize(self, status: str) -> None:
-        self.save()
+        if status != "failed":
+            self.save()
+        elif self.path and self.path.is_dir() and not any(self.path.iterdir()):  # the run never started
+            self.path.rmdir()
+            self.path = None
