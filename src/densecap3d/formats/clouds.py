@@ -85,7 +85,9 @@ def _read_pcd(path: Path) -> Points:
     if len(table) != header.points:
         raise ValueError(f"{len(table):,} of {header.points:,} points")
     points = _from_fields(path, table)
-    return points._replace(up="-y") if _is_depth_image(points.xyz, header.height) else points
+    if _is_depth_image(points.xyz, header.height):
+        return points._replace(up=np.array([0.0, -1.0, 0.0]))
+    return points
 
 
 def _is_depth_image(xyz: np.ndarray, height: int) -> bool:
@@ -131,6 +133,7 @@ def _from_fields(path: Path, table: np.ndarray) -> Points:
 
     if (xyz := stack("x y z")) is None:
         raise InputError(f"{path}: has no x, y and z fields")
+    colors: np.ndarray | None
     if (packed := stack("rgb", "rgba")) is not None and packed.itemsize == 4:
         colors = packed.view(np.uint8)[:, 2::-1]
     else:

@@ -29,7 +29,7 @@ class Points(NamedTuple):
     xyz: np.ndarray  # (N, 3)
     rgb: np.ndarray | None = None  # (N, 3) uint8
     normals: np.ndarray | None = None  # (N, 3)
-    up: str | None = None
+    up: np.ndarray | None = None
 
 
 def to_rgb(colors: np.ndarray | None) -> np.ndarray | None:
@@ -46,17 +46,21 @@ def read_ply(path: Path) -> Points:
     """A text or binary PLY cloud or mesh."""
     from trimesh.exchange.ply import load_ply
 
-    beside = _SideFiles(path)
+    beside: Any = _SideFiles(path)
     with path.open("rb") as file:
         header = file.read(2**16).partition(b"end_header")[0]
         counts = {name: int(count) for name, count in re.findall(rb"(?m)^element\s+(\w+)\s+(\d+)", header)}
         if not counts.get(b"vertex"):
             raise InputError(f"{path}: not a PLY file with vertices")
         check_count(path, counts[b"vertex"], MAX_SCAN_POINTS, "vertices")
-        if len(textures := re.findall(rb"(?i)comment TextureFile", header)) > 1:
-            beside.faults.append("it has several textures, which are read from OBJ and GLB files only")
-        file.seek(0)
-        mesh = load_ply(file, beside, fix_texture=bool(textures), skip_materials=not textures)
+        file.seek(len(header))
+        plain = re.sub(
+            rb"(?im)^(comment(?! TextureFile)|obj_info).*\n", b"", header
+        )  # free text trips trimesh
+        content = io.BytesIO(plain + file.read())
+    if len(textures := re.findall(rb"(?i)comment TextureFile", header)) > 1:
+        beside.faults.append("it has several textures, which are read from OBJ and GLB files only")
+    mesh = load_ply(content, beside, fix_texture=bool(textures), skip_materials=not textures)
     for name in ("vertex", "face"):
         if count := counts.get(name.encode()):
             data = mesh["metadata"]["_ply_raw"][name]["data"]
@@ -69,9 +73,10 @@ def read_obj(path: Path) -> Points:
     """An OBJ cloud or mesh, with the materials and textures that lie beside it."""
     from trimesh.exchange.obj import load_obj
 
-    text, beside = path.read_text(encoding="utf-8-sig", errors="replace"), _SideFiles(path)
+    beside: Any = _SideFiles(path)
+    text = re.sub(r"\n +", "\n", path.read_text(encoding="utf-8-sig", errors="replace").replace("\t", " "))
     check_count(path, text.count("\nv "), MAX_SCAN_POINTS, "vertices")
-    content = load_obj(io.StringIO(text.replace("\t", " ")), beside)
+    content = load_obj(io.StringIO(text), beside)
     meshes = content["geometry"].values() if "geometry" in content else [content]
     return _points([_Part.of(mesh) for mesh in meshes], beside)
 
@@ -81,7 +86,7 @@ def read_glb(path: Path) -> Points:
     from trimesh.exchange.gltf import load_glb
     from trimesh.scene.transforms import SceneGraph
 
-    beside = _SideFiles(path)
+    beside: Any = _SideFiles(path)
     with path.open("rb") as file:
         if (start := file.read(20))[:4] != b"glTF":
             raise ValueError("its header is wrong")
@@ -101,7 +106,7 @@ def read_glb(path: Path) -> Points:
     # glTF asks for linear vertex colours. Blender complies, while scanning tools store them as seen.
     linear = "Blender" in header.get("asset", {}).get("generator", "")
     parts = [_Part.of(mesh, linear).moved(matrix) for matrix, mesh in placed if "entities" not in mesh]
-    return _points(parts, beside)._replace(up="y")
+    return _points(parts, beside)._replace(up=np.array([0.0, 1.0, 0.0]))
 
 
 class _SideFiles:
@@ -143,7 +148,7 @@ class _Part:
         faces = np.asarray(triangulate_quads(mesh.get("faces", ())), np.int64).reshape(-1, 3)
         if xyz.shape[1:] != (3,) or (faces.size and not 0 <= faces.min() <= faces.max() < len(xyz)):
             raise ValueError("its faces and vertices do not fit together")
-        faces = faces[np.isfinite(xyz).all(1)[faces].all(1)] if faces.size else faces
+        faces = faces[np.isfinite(xyz.sum(1))[faces].all(1)]
         visual, normals = mesh.get("visual"), mesh.get("vertex_normals")
         material, uv = getattr(visual, "material", None), getattr(visual, "uv", None)
         texture = getattr(material, "baseColorTexture", None) or getattr(material, "image", None)

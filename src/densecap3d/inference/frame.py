@@ -26,6 +26,8 @@ UPRIGHT = {
 """For each up axis, a rotation that takes it to z."""
 
 MIN_POINTS = 100
+MAX_HEIGHT = 5.0
+"""Metres. A taller scan is more likely in feet, unless its scale is stated."""
 POOL = 500_000
 """How many points of a larger cloud are looked at."""
 SPACING = 0.02
@@ -71,15 +73,17 @@ def find_frame(scan: Scan, up: str | None = None, scale: float | None = None) ->
     if len(rows) < MIN_POINTS:
         raise InputError(f"{scan.name}: has {len(rows)} points, and a room needs at least {MIN_POINTS}")
     xyz = scan.xyz[rows].astype(np.float64)
-    rough = Frame(up or scan.up or "z", scale or 1.0, 0.0, np.median(xyz, axis=0))
+    if up is None and scan.up is not None:
+        up = max(UPRIGHT, key=lambda name: scan.up @ Frame(name).axes[2])
+    rough = Frame(up or "z", scale or 1.0, 0.0, np.median(xyz, axis=0))
     xyz = rough.to_model(xyz)
     _check_width(scan.name, xyz, stated=scale is not None)
     kept = _room_rows(xyz)
     rows, xyz = rows[kept], xyz[kept]
     normals = fit_planes(xyz[:10_000])[0]
-    if not (up or scan.up):
+    if up is None:
         _check_up(scan.name, xyz, normals)
-    if scale is None and (height := _extent(xyz)[2]) > 6.5:
+    if scale is None and (height := _extent(xyz)[2]) > MAX_HEIGHT:
         raise _not_metres(scan.name, f"{height:.3g} m high")
 
     turned = Frame(rough.up, rough.scale, _wall_angle(normals), rough.origin)
@@ -109,8 +113,8 @@ def _check_up(name: str, xyz: np.ndarray, normals: np.ndarray) -> None:
     """Refuse to assume that z is up in a room that is plainly lying on its side."""
     extent, level = _extent(xyz), (np.abs(normals) > 0.97).mean(0)
     for index, axis in ((1, "y"), (0, "x")):
-        room_high = 1.8 < extent[index] < 3.5 and extent[2] > 4.5
-        if level[index] > 0.1 and (room_high or level[2] < 0.02):
+        room_high = extent[index] < 3.5 < extent[2] and extent[2] > 1.3 * extent[index]
+        if level[index] > 0.1 and (room_high or level[2] < 0.04):
             raise InputError(
                 f"{name}: the floor seems to lie across {axis} and not across z. "
                 f"Say which axis points up: --up {axis}, --up -{axis} or --up z"
@@ -124,7 +128,8 @@ def _room_rows(xyz: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(((xyz > low - reach) & (xyz < high + reach)).all(1))
     rows = rows[np.sort(np.unique(_voxels(xyz[rows], SPACING), return_index=True)[1])]
     _, cell, counts = np.unique(_voxels(xyz[rows], 0.5), return_inverse=True, return_counts=True)
-    return rows[counts[cell] >= 0.02 * np.median(counts[cell])]
+    usual = np.median(counts[cell])
+    return rows[counts[cell] >= max(usual / 50, min(usual / 5, 3))]
 
 
 def _voxels(xyz: np.ndarray, side: float) -> np.ndarray:

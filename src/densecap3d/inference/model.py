@@ -1,6 +1,6 @@
 """A trained model, ready to describe scans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -127,12 +127,13 @@ class Model:
     def description(self, prepared: Prepared, proposals: Proposals) -> DescribedScan:
         """The kept proposals of a prepared scan in its file's frame, by falling objectness."""
         frame, kept = prepared.frame, proposals.kept
+        captions: Sequence[str | None] = proposals.captions
         columns = zip(
             proposals.class_prob[kept].argmax(1).tolist(),
             proposals.objectness[kept].tolist(),
             frame.to_file(proposals.center[kept].numpy()).tolist(),
             frame.size_to_file(proposals.size[kept].numpy()).tolist(),
-            proposals.captions or [None] * int(kept.sum()),
+            captions or [None] * int(kept.sum()),
             strict=True,
         )
         objects = [

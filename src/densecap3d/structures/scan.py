@@ -35,7 +35,7 @@ class Scan:
     multiview: np.ndarray | None = None  # (N, 128)
     objects: Objects | None = None
     point_object_id: np.ndarray | None = None  # (N,) -1 if none; walls and floors have an id but no box
-    up: str | None = None  # the axis that points up, such as "y", if the file's format says so
+    up: np.ndarray | None = None  # (3,) the axis that points up, if the file's format says so
 
 
 @dataclass(frozen=True, slots=True)

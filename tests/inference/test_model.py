@@ -1,0 +1,137 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from tests.formats.exports import KINDS, Y_UP, export, turn
+from tests.golden import golden_batch, read_json
+from tests.inference.detectors import read_room, save_detector
+
+from densecap3d import InputError, load, read_scan
+from densecap3d.formats.mesh import read_mesh
+from densecap3d.inference.published import import_weights
+from densecap3d.ops import box_iou
+
+
+@pytest.fixture(scope="module")
+def ckpt(tmp_path_factory):
+    return save_detector(tmp_path_factory.mktemp("model") / "a.ckpt")
+
+
+@pytest.fixture(scope="module")
+def model(ckpt):
+    return load(ckpt)
+
+
+@pytest.fixture(scope="module")
+def room(rooms):
+    return read_room(rooms)
+
+
+def test_describing_is_repeatable_and_leaves_the_random_state(ckpt, room):
+    state = torch.get_rng_state()
+    model = load(str(ckpt))
+    described = model.describe(room)
+    assert torch.equal(state, torch.get_rng_state())
+    assert list(described) == model.describe(room).objects != model.describe(room, seed=1).objects
+    assert described[0].score == max(found.score for found in described.objects)
+    assert {(found.caption, found.yaw) for found in described} == {(None, 0)}
+
+
+def test_labelled_scans_stay_as_they_are(model, room):
+    xyz = model.prepare(room).points[0, :, :3].numpy()
+    assert set(map(tuple, xyz)) <= set(map(tuple, room.xyz))
+
+
+def test_the_input_does_not_depend_on_the_files_frame(model, room):
+    bare, matrix = replace(room, objects=None), turn(0.4).T @ Y_UP.T
+    moved = replace(bare, xyz=room.xyz @ matrix * 100 + 5e8, normals=room.normals @ matrix)
+    prepared = model.prepare(moved, up="y", scale=0.01)
+    points = prepared.points[0].numpy()
+    back = (prepared.frame.to_file(points[:, :3]) - 5e8) / 100 @ matrix.T
+    distance, rows = torch.cdist(torch.tensor(back[:200]), torch.tensor(room.xyz).double()).min(1)
+    assert distance.max() < 1e-5
+    np.testing.assert_allclose(points[:200, 6:9], room.normals[rows], atol=0.02)
+
+
+def test_inside_out_normals_are_replaced(model, room):
+    wrong, missing = (model.prepare(replace(room, normals=normals)) for normals in (-room.normals, None))
+    assert torch.equal(wrong.points, missing.points)
+
+
+def test_refusals(ckpt, model, room):
+    with pytest.raises(InputError, match="needs the color channels"):
+        model.describe(replace(room, rgb=None))
+    with pytest.raises(InputError, match="no device 'cuda:99'"):
+        load(ckpt, "cuda:99")
+    for shape in ((500, 10), (1, 500, 3), (0, 500, 10)):
+        with pytest.raises(InputError, match=r"\(scenes, points, 10\)"):
+            model.describe_points(np.zeros(shape))
+    with pytest.raises(InputError, match="not finite"):
+        model.describe_points(torch.full((1, 500, 10), torch.nan))
+
+
+def test_captions_follow_their_boxes(real_data, tmp_path):
+    weights = real_data / "weights"
+    imported = import_weights(weights / "vote2cap_fixture.pth", weights / "ScanRefer_vocabulary.json")
+    torch.save(imported.content, tmp_path / "a.ckpt")
+    model = load(tmp_path / "a.ckpt")
+    (scene,) = model.describe_points(golden_batch(real_data).points.double().numpy(), beam_size=1)
+    greedy = read_json(real_data, "golden/vote2cap_fixture.json")["greedy"]
+    described = model.description(model.prepare(real_data / "scannet/scans/scene0000_00"), scene)
+    expected = dict(zip(map(tuple, scene.center[scene.kept].tolist()), greedy, strict=True))
+    assert {found.center: found.caption for found in described} == expected
+
+
+@pytest.fixture(scope="module")
+def votenet(real_data):
+    return load(real_data / "weights/votenet_xyz_color_normal.pth")
+
+
+def count_found(truth, center, size):
+    boxes = (
+        torch.tensor(part).float() for part in (center[:, None], size[:, None], truth.center, truth.size)
+    )
+    return int((box_iou(*boxes).amax(0) > 0.25).sum())
+
+
+def boxes_of(described):
+    return np.array([found.center for found in described]), np.array([found.size for found in described])
+
+
+@pytest.fixture(scope="module")
+def aligned(real_data, votenet):
+    """The scan, and how many true objects the detector finds in it on average.
+
+    Walls fix a frame only up to quarter turns, which move that number, so the scan takes the files' turn.
+    """
+    scan, quarter = read_scan(real_data / "scannet/scans/scene0000_00"), turn(np.pi / 2).round().T
+    truth = replace(scan.objects, center=scan.objects.center @ quarter, size=scan.objects.size @ abs(quarter))
+    scan = replace(scan, xyz=scan.xyz @ quarter, normals=scan.normals @ quarter, objects=truth)
+    draws = [count_found(scan.objects, *boxes_of(votenet.describe(scan, seed=seed))) for seed in range(6)]
+    return scan, np.mean(draws)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_moved_scan_gives_the_objects_of_the_aligned_one(real_data, votenet, aligned, tmp_path, kind):
+    scan, expected = aligned
+    xyz, rgb, faces = read_mesh(real_data / "scannet/scans/scene0000_00/scene0000_00_vh_clean_2.ply")
+    xyz = xyz @ turn(2).T + (30, -12, 5)
+    saved = read_scan(export(tmp_path / kind, xyz, rgb, faces))
+    *matrix, shift = np.linalg.lstsq(np.column_stack([xyz, np.ones(len(xyz))]), scan.xyz)[0]
+    upright, draws = np.eye(3) if saved.up is None else Y_UP, []
+    for seed in range(3):
+        described = votenet.describe(saved, seed=seed)
+        center, size = boxes_of(described)
+        np.testing.assert_allclose(turn(described[0].yaw).T @ matrix, np.eye(3), atol=0.03)
+        draws.append(count_found(scan.objects, center @ upright @ matrix + shift, size @ abs(upright)))
+    # Draws differ by about 2 objects. A cloud has lost the mesh's normals, which costs about 3 more.
+    assert np.mean(draws) >= expected - (3 if saved.normals is not None else 6)
+
+
+@pytest.mark.parametrize("name", ["room_scan1", "capture0001"])
+def test_other_scans(real_data, name):
+    described = load(real_data / "weights/votenet_xyz.pth").describe(real_data / f"other_scans/{name}.pcd")
+    center, xyz = boxes_of(described)[0], described.scan.xyz
+    assert len(described) >= 5
+    assert ((center > xyz.min(0) - 0.3) & (center < xyz.max(0) + 0.3)).all()
