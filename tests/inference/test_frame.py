@@ -14,7 +14,7 @@ FAR = np.array([500_000, 5_400_000, 300])
 
 
 def furnished_room(seed=0):
-    """The floor and walls of a room around the origin, a cabinet, and a bed at an angle; with true normals."""
+    """A floor and walls around the origin, a cabinet, and a bed at an angle; with true normals."""
     walls = box(bounds=[(-3, -2, 0), (3, 2, 2.5)])
     walls.invert()
     bed = box(bounds=[(-1.8, -1, 0), (0, 0.4, 0.5)]).apply_transform(rotation_matrix(0.4, (0, 0, 1)))
