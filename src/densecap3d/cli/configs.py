@@ -1,6 +1,9 @@
 """Finding configs by name, and the configs that they build on."""
 
+import ast
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
@@ -61,6 +64,14 @@ def expand(args: Sequence[str]) -> list[str]:
         elif name in ("-c", "--config"):
             *bases, own = (f"--config={path}" for path in with_bases(find_config(value)))
             expanded += [*(base for base in bases if base not in expanded), own]
-        else:  # a sweep agent writes its values with `str`
-            expanded.append(f"{name}={'null' if value == 'None' else value}")
+        else:
+            expanded.append(f"{name}={_as_yaml(value)}")
     return expanded
+
+
+def _as_yaml(value: str) -> str:
+    """A sweep agent writes values with `str`. YAML reads all of that but `None`, alone or nested."""
+    if "None" in value:
+        with suppress(SyntaxError, TypeError, ValueError):
+            return json.dumps(ast.literal_eval(value))
+    return value

@@ -24,10 +24,12 @@ from densecap3d.training.folder import RunFolder
 from densecap3d.training.saving import Saving
 from densecap3d.training.schedule import Schedule
 from densecap3d.training.scst import SelfCritical
+from densecap3d.training.tracking import Tracking, under_agent
 from densecap3d.training.trainer import DEFAULTS, make_trainer
 
-CALLBACKS = {"schedule": Schedule, "scst": SelfCritical, "evaluation": Evaluation, "saving": Saving}
-SAVED_SECTIONS = ("seed_everything", "data", *CALLBACKS)  # those that can name no class
+SAVED_CALLBACKS = {"schedule": Schedule, "scst": SelfCritical, "evaluation": Evaluation, "saving": Saving}
+SAVED_SECTIONS = ("seed_everything", "data", *SAVED_CALLBACKS)  # those that can name no class
+CALLBACKS = SAVED_CALLBACKS | {"wandb": Tracking}  # a checkpoint must never turn on uploads
 
 
 class Parser(LightningArgumentParser):
@@ -91,16 +93,27 @@ def saved_settings(checkpoint: Checkpoint) -> str:
     return json.dumps({key: info.run[key] for key in SAVED_SECTIONS if key in info.run} | {"model": model})
 
 
+def parse(command: str, args: list[str]) -> CLI:
+    """Build what the arguments ask for, on top of the settings in their checkpoint."""
+    given = dict(options(args))
+    if (path := given.get("--ckpt_path")) is None or path == "null":
+        return CLI(command, args)
+    checkpoint = Checkpoint.read(Path(path))
+    if "--config" in given and checkpoint.info.model not in CaptioningModule.models:
+        CLI(command, args)  # imports a model from outside the package
+    saved = f"--config={saved_settings(checkpoint)}"
+    try:
+        return CLI(command, [saved, *args])
+    except InputError:
+        if "--config" in given:  # the likeliest cause is that it is another model's
+            CLI(command, args).model.adopt(checkpoint)
+        raise
+
+
 def run(command: str, args: list[str]) -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's use of it
-    args = expand(args)
-    if (path := dict(options(args)).get("--ckpt_path")) and path != "null":
-        checkpoint = Checkpoint.read(Path(path))
-        # A model from outside the package is known only once a config has imported it.
-        if checkpoint.info.model in CaptioningModule.models or "--config" not in dict(options(args)):
-            args.insert(0, f"--config={saved_settings(checkpoint)}")
     try:
-        cli = CLI(command, args)
+        cli = parse(command, expand(args))
     except (MisconfigurationException, ValueError) as error:
         raise InputError(str(error)) from None
     model, data, resumed = cli.model, cli.datamodule, cli.config["ckpt_path"]
@@ -121,4 +134,8 @@ def run(command: str, args: list[str]) -> None:
             "test": {"verbose": False},
             "predict": {"return_predictions": False},
         }
-        getattr(cli.trainer, command)(model, datamodule=data, ckpt_path=resumed, **quiet.get(command, {}))
+        try:
+            getattr(cli.trainer, command)(model, datamodule=data, ckpt_path=resumed, **quiet.get(command, {}))
+        except SystemExit:  # stopped by a signal
+            if not under_agent():  # which would count early termination as a failure, and soon give up
+                raise

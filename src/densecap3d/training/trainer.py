@@ -17,6 +17,7 @@ from densecap3d.training.saving import Saving
 from densecap3d.training.schedule import Schedule
 from densecap3d.training.scst import SelfCritical
 from densecap3d.training.submission import Submission
+from densecap3d.training.tracking import Tracking
 
 DEFAULTS: dict[str, Any] = {
     "default_root_dir": "runs",
@@ -49,6 +50,7 @@ def make_trainer(
     evaluation: Evaluation | None = None,
     scst: SelfCritical | None = None,
     saving: Saving | None = None,
+    wandb: Tracking | None = None,
     *,
     folder: RunFolder | None = None,
     **options: Any,
@@ -68,6 +70,7 @@ def make_trainer(
         schedule,
         StepMonitor(schedule.clip),
         Submission(),
+        wandb or Tracking(),
     )
     options["callbacks"] = [*ours, *_listed(options.get("callbacks"), Callback), saving or Saving()]
     folder = folder or RunFolder(Path(options["default_root_dir"]))
