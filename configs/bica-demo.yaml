@@ -21,7 +21,8 @@ model:
       context_layers: 1
       caption_hidden: 128
       caption_length: 20
-      local_tokens: 32
+      local_tokens: 16
+      local_objects: 12
       local_details: true
     loss:
       caption: 30

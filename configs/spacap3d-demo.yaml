@@ -18,6 +18,7 @@ model:
       encoder_layers: 2
       decoder_layers: 2
       caption_length: 20
+      vote_details: true
     loss:
       caption: 60
       vote: 20
@@ -53,6 +54,7 @@ schedule:
   scst:
     epochs: 1
     lr: 5.0e-5
+    frozen: [detector, context, prompter]
     augmentation: {yaw: 0}
 
 evaluation:

@@ -27,11 +27,9 @@ CONFIGS = [name for name in CONFIGS if name != "wandb.yaml"]
 def trained(rooms, tmp_path_factory):
     """A run that is long enough to match some objects."""
     folder = tmp_path_factory.mktemp("trained")
-    rates = ["--schedule.detect.lr=1e-2", "--schedule.detect.warmup_epochs=0", "--schedule.mle.lr=1e-2"]
-    return run(
-        [*fit_args("bica", rooms, folder, (40, 10, 1)), *rates, "--model.network.detector.head_dropout=0"],
-        folder,
-    )
+    args = [*fit_args("bica", rooms, folder, (40, 15, 1), "bica-demo"), "--evaluation.blind_control=false"]
+    rates = "--schedule.detect.lr=1e-2", "--schedule.mle.lr=1e-2"
+    return run([*args, *rates, "--model.loss.background=0.01", "--model.loss.caption=5"], folder)
 
 
 def test_a_run_has_its_files_and_says_how_it_was_made(trained):
@@ -118,13 +116,12 @@ def test_predict_writes_a_submission_for_unlabelled_scans(trained, rooms, tmp_pa
 def test_init_from_takes_the_weights_and_only_the_detector_if_asked(trained, rooms, tmp_path, capsys):
     source = weights(trained, "best-mle")
     args = [
-        *fit_args("bica", rooms, tmp_path, (0, 0, 1)),
+        *fit_args("bica", rooms, tmp_path, (0, 0, 1), "bica-demo"),
         "--model.init_from",
         trained / "checkpoints/best-mle.ckpt",
     ]
-    torch.testing.assert_close(
-        weights(run([*args, "--schedule.scst.lr=0"], tmp_path)), source, rtol=0, atol=0
-    )
+    still = "--schedule.scst.lr=0", "--schedule.scst.frozen=[detector, context, prompter]"
+    torch.testing.assert_close(weights(run([*args, *still], tmp_path)), source, rtol=0, atol=0)
     other = [*args, "--model.network.context=none", *epoch_args(0, 1, 0), "--schedule.mle.frozen=[detector]"]
     assert "best-mle.ckpt do not fit" in refused(other, capsys)
     started = weights(run([*other, "--model.init_captions=false"], tmp_path))
@@ -135,7 +132,7 @@ def test_a_resumed_run_takes_new_flags(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "runs/run-001")
     flags = ["--schedule.scst.epochs=2", "--schedule.scst.lr=3e-6", "--trainer.accelerator=cpu"]
     run(["fit", "--ckpt_path", folder / "checkpoints/last.ckpt", *flags], tmp_path)
-    assert logged(folder, "lr/decoder")[-2:] == [1e-6, 3e-6]
+    assert logged(folder, "lr/decoder")[-2:] == [5e-5, 3e-6]
 
 
 @pytest.mark.parametrize("name", CONFIGS)

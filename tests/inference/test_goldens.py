@@ -93,3 +93,16 @@ def test_spacap3d_losses(real_data, spacap3d):
     terms = spacap3d.losses(golden_batch(real_data, spacap3d.vocabulary, captions))
     detection = spacap3d.total({name: terms[name] for name in terms.keys() - {"caption", "relation"}}) / 10
     assert_losses(terms | {"detection": detection, "total": spacap3d.total(terms)}, golden["loss"])
+
+
+@pytest.mark.gpu
+def test_vote2cap_on_a_gpu(real_data):
+    """A close call in sampling or grouping may fall the other way there, so a few proposals may differ."""
+    module, golden = (
+        imported(real_data, "vote2cap_fixture.pth").cuda(),
+        np.load(real_data / "golden/vote2cap_fixture.npz"),
+    )
+    (scene,) = module.describe_points(golden_batch(real_data).points.cuda())
+    same = np.abs(scene.center.numpy() - golden["center"]).max(1) < 1e-3
+    assert same.sum() >= 250
+    assert len(set(read_json(real_data, "golden/vote2cap_fixture.json")["beam5"]) - set(scene.captions)) <= 2

@@ -6,7 +6,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from densecap3d.models.attention import BlockSpec, Recordable
 from densecap3d.models.detr import DetrConfig, DetrDetector, DetrFound, QueryDecoder
@@ -14,13 +13,13 @@ from densecap3d.models.language import CaptionDecoder, Prompt
 from densecap3d.models.layers import MLP, gather, pick, squared_distances, take
 from densecap3d.models.network import Network
 from densecap3d.models.pointnet import Cloud, SetAbstraction
+from densecap3d.models.surroundings import ObjectTokens, TokenDetails
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Grouping
 
 ContextKind = Literal["none", "knn", "o4c", "o4c+c4o"]
 NEAREST_CONTEXTS = 16
-PLACE_CHANNELS = 5
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class BiCAConfig:
         local_tokens: How many tokens around the object the caption decoder attends to; 0 for none.
         local_details: Also tell it where each of those tokens lies from the object, and the input channels
             under it, colour among them. The paper has neither.
+        local_objects: Also let it attend to this many of the likeliest objects, each with where it lies from
+            the one described. The paper has none.
     """
 
     detector: DetrConfig = DetrConfig()
@@ -50,10 +51,15 @@ class BiCAConfig:
     caption_length: int = 32
     local_tokens: int = 128
     local_details: bool = False
+    local_objects: int = 0
 
     def __post_init__(self) -> None:
         if max(self.local_tokens, self.context_queries.centers) > (tokens := self.detector.interim.centers):
             raise InputError(f"local_tokens and context_queries.centers cannot exceed the {tokens} tokens")
+        if self.local_objects > self.detector.queries.centers:
+            raise InputError(f"local_objects cannot exceed the {self.detector.queries.centers} queries")
+        if (self.local_details or self.local_objects) and not self.local_tokens:
+            raise InputError("local_details and local_objects need local_tokens")
 
 
 class ContextBranch(nn.Module):
@@ -119,8 +125,8 @@ class Prompter(Recordable):
         )
         if config.local_tokens:
             self.local = MLP([width] * 3, norm=False)
-        if config.local_tokens and config.local_details:
-            self.details = MLP([PLACE_CHANNELS + channels - 3, width], width)
+        self.details = TokenDetails(channels, width) if config.local_details else None
+        self.objects = ObjectTokens(config.local_objects, width) if config.local_objects else None
 
     def forward(
         self,
@@ -138,28 +144,21 @@ class Prompter(Recordable):
             return Prompt(start)
         distances = squared_distances(objects.xyz[scene, proposal, None], found.tokens.xyz[scene])[:, 0]
         nearest = distances.topk(self.config.local_tokens, largest=False).indices
-        if self.records is not None:
-            self.records.append({"xyz": found.tokens.xyz[scene[:, None], nearest]})
         tokens, rows = self.local(found.memory), nearest + scene[:, None] * found.memory.shape[1]
-        if not self.config.local_details:  # the objects of a scene share one projection of its tokens
-            return Prompt(start, [memory.regroup(rows) for memory in decoder.remember(tokens)])
-        inputs = gather(found.token_inputs, rows)
-        middle = (found.low + found.extent / 2)[scene]
-        places = _places(inputs[..., :3] - middle, objects.xyz.detach()[scene, proposal, None] - middle)
-        details = self.details(torch.cat([places, inputs[..., 3:]], -1))
-        return Prompt(start, decoder.remember(gather(tokens, rows) + details))
-
-
-def _places(tokens: Tensor, objects: Tensor) -> Tensor:
-    """Where (C, L, 3) tokens lie from (C, 1, 3) objects, to one who faces the object from the origin.
-
-    The channels are: behind it, left of it, above it, how far from it, and how far the object is away.
-    """
-    offset, sight = tokens - objects, F.normalize(objects[..., :2], dim=-1)
-    behind = (sight * offset[..., :2]).sum(-1)
-    left = sight[..., 0] * offset[..., 1] - sight[..., 1] * offset[..., 0]
-    away = objects[..., :2].norm(dim=-1).expand_as(left)
-    return torch.stack([behind, left, offset[..., 2], offset.norm(dim=-1), away], -1)
+        xyz = gather(found.tokens.xyz, rows)
+        if self.details or self.objects:
+            tokens = gather(tokens, rows)
+            if self.details:
+                tokens = tokens + self.details(found, scene, proposal, rows)
+            if self.objects:
+                more, centers = self.objects(found, scene, proposal)
+                tokens, xyz = torch.cat([tokens, more], 1), torch.cat([xyz, centers], 1)
+            memories = decoder.remember(tokens)
+        else:  # the objects of a scene share one projection of its tokens
+            memories = [memory.regroup(rows) for memory in decoder.remember(tokens)]
+        if self.records is not None:
+            self.records.append({"xyz": xyz})
+        return Prompt(start, memories)
 
 
 class BiCA(Network[DetrFound]):

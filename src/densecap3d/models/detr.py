@@ -79,7 +79,6 @@ class DetrFound(Voted):
     low: Tensor  # (B, 1, 3) the scene's lowest corner
     extent: Tensor  # (B, 1, 3)
     tokens: Cloud  # the encoder's output
-    token_inputs: Tensor  # (B, S, channels) the input point under each token
     token_positions: Tensor  # (B, S, width) their Fourier embedding
     memory: Tensor  # (B, S, width) the tokens as the decoder reads them
     queries: Tensor  # (B, P, width) the decoder's output
@@ -191,12 +190,12 @@ class DetrDetector(nn.Module):
         return DetrFound(
             detections=detections,
             seed_rows=rows,
+            seed_inputs=take(points, rows),
             votes=votes.xyz,
             layers=layers,
             low=low,
             extent=extent,
             tokens=tokens,
-            token_inputs=take(points, rows),
             token_positions=token_positions,
             memory=memory,
             queries=queries[-1],
@@ -204,6 +203,6 @@ class DetrDetector(nn.Module):
 
     @torch.no_grad()
     def _fourier(self, unit_xyz: Tensor) -> Tensor:
-        with torch.autocast(unit_xyz.device.type, enabled=False):
-            angles = (2 * torch.pi * unit_xyz) @ self.frequencies
+        # Not a matrix product, which mixed precision would round.
+        angles = (2 * torch.pi * unit_xyz[..., None] * self.frequencies).sum(-2)
         return torch.cat([angles.sin(), angles.cos()], -1)

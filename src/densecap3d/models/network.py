@@ -24,6 +24,7 @@ class Voted(Found):
     """The output of a detector that votes."""
 
     seed_rows: Tensor  # (B, S) the input point that each vote started from
+    seed_inputs: Tensor  # (B, S, channels) that point
     votes: Tensor  # (B, S, 3)
 
 

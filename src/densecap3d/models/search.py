@@ -48,8 +48,10 @@ def search(decoder: CaptionDecoder, prompt: Prompt, beams: int = 1, best: int = 
         live_sums = sums.masked_fill(ends, -torch.inf)
 
         rows = parents + width * torch.arange(len(objects), device=device)[:, None]
-        if last or (step + 1) % interval == 0:
-            captions[objects] = ended
+        captions[objects] = ended
+        if last:
+            break
+        if (step + 1) % interval == 0:
             # Log-probabilities are negative, so a live beam can reach no more than its sum / length.
             going = (live_sums.amax(1) / length > ended_means[:, -1]).nonzero()[:, 0]
             if len(going) == 0:

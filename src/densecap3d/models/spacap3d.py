@@ -11,6 +11,7 @@ from densecap3d.models.attention import BlockSpec, recording
 from densecap3d.models.language import CaptionDecoder, Prompt
 from densecap3d.models.layers import MLP, Dropout, full_precision, pick, sinusoids, xavier_init
 from densecap3d.models.network import Network
+from densecap3d.models.pointnet import Cloud, SetAbstraction
 from densecap3d.models.votenet import VoteNet, VoteNetConfig, VoteNetFound
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.errors import InputError
@@ -35,6 +36,8 @@ class SpaCap3DConfig:
         decoder_layers: Layers of the decoder.
         guide: The object's token comes before the words (early) or through cross-attention (late).
         caption_length: The most tokens in a caption, `eos` included.
+        vote_details: Add to an object's token the input channels, colour among them, of the points that voted
+            for it. The paper does not.
     """
 
     detector: VoteNetConfig = VoteNetConfig()
@@ -47,6 +50,7 @@ class SpaCap3DConfig:
     decoder_layers: int = 6
     guide: Literal["early", "late"] = "early"
     caption_length: int = 31
+    vote_details: bool = False
 
     def __post_init__(self) -> None:
         if self.detector.width % (2 * self.heads):
@@ -151,6 +155,8 @@ class SpaCap3D(Network[VoteNetFound]):
         spec = BlockSpec(config.detector.width, config.heads, config.hidden, config.dropout, norm=StdNorm)
         self.context = SpatialEncoder(config, spec) if config.encoder_layers else None
         self.relations = RelationHead(spec.width) if self.context and config.relations else None
+        gathering = config.detector.proposals, channels - 3, [spec.width] * 2
+        self.prompter = SetAbstraction(*gathering) if config.vote_details else None
         self.decoder = CaptionDecoder(
             spec, config.decoder_layers, words, config.caption_length, cross=self.guide == "late", tied=False
         )
@@ -161,6 +167,9 @@ class SpaCap3D(Network[VoteNetFound]):
 
     def prompt(self, found: VoteNetFound, scene: Tensor, proposal: Tensor) -> Prompt:
         features = found.features + self.context(found) if self.context else found.features
+        if self.prompter:
+            voters = Cloud(found.votes.detach(), found.seed_inputs[..., 3:])
+            features = features + self.prompter(voters, found.detections.query_xyz.detach()).features
         token = pick(features, scene, proposal)[:, None]
         sos = self.decoder.embed(torch.full_like(scene[:, None], SOS), 0)
         if self.guide == "early":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from densecap3d.models.layers import MLP, full_precision
+from densecap3d.models.layers import MLP, full_precision, take
 from densecap3d.models.network import Voted
 from densecap3d.models.pointnet import Cloud, FeaturePropagation, SetAbstraction, Voting
 from densecap3d.structures.batch import Groups
@@ -118,8 +118,10 @@ class VoteNet(nn.Module):
             foreground=head["objectness"][..., 1] > head["objectness"][..., 0],
             query_xyz=xyz,
         )
-        seed_rows = rows[:, : second.xyz.shape[1]]
-        return VoteNetFound(detections, seed_rows, votes.xyz, head, self.mean_sizes, size, features)
+        rows = rows[:, : second.xyz.shape[1]]
+        return VoteNetFound(
+            detections, rows, take(points, rows), votes.xyz, head, self.mean_sizes, size, features
+        )
 
 
 def residual_of(head: dict[str, Tensor], size_class: Tensor) -> Tensor:

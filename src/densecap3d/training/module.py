@@ -149,7 +149,7 @@ class CaptioningModule(LightningModule, ABC):
     ) -> None:
         """Load a checkpoint's trained parts. If that is just its detector, `vocabulary` shapes the rest."""
         info = checkpoint.info
-        self._adopt_features(checkpoint)
+        self.adopt(checkpoint)
         if captions and info.captions:
             self.build(Vocabulary(info.vocabulary or ()))
             load_weights(self.network, checkpoint.weights, checkpoint.path)
@@ -167,7 +167,8 @@ class CaptioningModule(LightningModule, ABC):
         settings = to_plain(self.hparams)
         return ModelInfo(type(self).__name__, settings, words, self.can_caption, self.origin, self.run_config)
 
-    def _adopt_features(self, checkpoint: Checkpoint) -> None:
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Take over a checkpoint's input features, or refuse it if the model or they differ."""
         if checkpoint.info.model != type(self).__name__:
             raise InputError(
                 f"{checkpoint.path} holds a {checkpoint.info.model}, not a {type(self).__name__}"
@@ -205,7 +206,7 @@ class CaptioningModule(LightningModule, ABC):
         """Check and cache what these phases train on. Returns whether that includes captions."""
         if not hasattr(self, "network"):
             if initial := self._read_initial():
-                self._adopt_features(initial)
+                self.adopt(initial)
             self.build(None)
         captions = any(phase != "detect" for phase in phases)
         data.open(
@@ -254,7 +255,7 @@ class CaptioningModule(LightningModule, ABC):
             checkpoint["state_dict"] = self.state_dict()  # without the parts that were never trained
             self._open_for_evaluation()
             return
-        self._adopt_features(saved)
+        self.adopt(saved)
         words = saved.info.vocabulary
         if "optimizer_states" not in checkpoint or (self.vocabulary and not words):
             raise InputError(

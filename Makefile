@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# The release that the tests run on. Any from 2.11 on will do: make install TORCH=torch
+TORCH ?= torch==2.13.0
+MODEL ?= bica
+BIN := .venv/bin
+
+.PHONY: install test demo bench gpu-check
+
+install: .venv/installed
+
+.venv/installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 --dist loadfile
+
+demo/rooms/truth.json: | install
+	$(BIN)/densecap3d synth demo/rooms
+
+demo: demo/rooms/truth.json
+	$(BIN)/lightning fit --config $(MODEL)-demo.yaml
+	$(BIN)/densecap3d describe $$(head -n 3 demo/rooms/scannet/scannetv2_val.txt | sed 's|^|demo/rooms/scannet/scans/|') \
+		--ckpt $$(ls -t demo/runs/*/checkpoints/best-scst.ckpt | head -n 1) --html demo/$(MODEL).html
+
+bench: install
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# Installs nothing, so that it runs offline: with .venv if there is one, and else with the Python at hand.
+gpu-check: PY := PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(PY) -c "import torch; torch.cuda.is_available() or exit('gpu-check needs a CUDA device')"
+	$(PY) -m pytest -m gpu
+	$(PY) -m benchmarks.run --device cuda --profile --only 'points|(step|inference) (bica|spacap3d)' $(ARGS)

@@ -1,0 +1,66 @@
+"""What BiCA's caption head can be told beyond the paper: where things lie, as seen from the object."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from densecap3d.models.detr import DetrFound
+from densecap3d.models.layers import MLP, gather, pick
+from densecap3d.structures.classes import CLASSES
+
+PLACE_CHANNELS = 5
+
+
+def places(xyz: Tensor, objects: Tensor, middle: Tensor) -> Tensor:
+    """Where (C, L, 3) positions lie from (C, 1, 3) objects, for someone in the (C, 1, 3) middle of the room.
+
+    The channels: behind the object, left of it, above it, how far from it, and how far away the object is.
+    None changes when the room is turned.
+    """
+    offset, toward = xyz - objects, (objects - middle)[..., :2]
+    sight = F.normalize(toward, dim=-1)
+    behind = (sight * offset[..., :2]).sum(-1)
+    left = sight[..., 0] * offset[..., 1] - sight[..., 1] * offset[..., 0]
+    away = toward.norm(dim=-1).expand_as(left)
+    return torch.stack([behind, left, offset[..., 2], offset.norm(dim=-1), away], -1)
+
+
+def _middle(found: DetrFound, scene: Tensor) -> Tensor:
+    return (found.low + found.extent / 2)[scene]
+
+
+class TokenDetails(nn.Module):
+    """For each token near an object, a vector of its place and of the input channels under it."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.mlp = MLP([PLACE_CHANNELS + channels - 3, width], width)
+
+    def forward(self, found: DetrFound, scene: Tensor, proposal: Tensor, rows: Tensor) -> Tensor:
+        """(C, L, width) for the tokens in (C, L) rows of the whole batch."""
+        inputs = gather(found.seed_inputs, rows)
+        own = pick(found.detections.query_xyz.detach(), scene, proposal)[:, None]
+        return self.mlp(torch.cat([places(inputs[..., :3], own, _middle(found, scene)), inputs[..., 3:]], -1))
+
+
+class ObjectTokens(nn.Module):
+    """A token for each of the scene's likeliest boxes: its class and size, and how it relates to the object."""
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.count = count
+        self.mlp = MLP([PLACE_CHANNELS + 3 + 3 + len(CLASSES), 2 * width, width], width)
+
+    def forward(self, found: DetrFound, scene: Tensor, proposal: Tensor) -> tuple[Tensor, Tensor]:
+        """The (C, count, width) tokens, and the (C, count, 3) centres of their boxes."""
+        boxes = found.detections
+        likeliest = boxes.objectness.topk(self.count).indices[scene]
+        table = torch.cat([boxes.center, boxes.size, boxes.class_prob], -1).detach()
+        (center, size, prob), (own_center, own_size, own_prob) = (
+            pick(table, scene[:, None], rows).tensor_split([3, 6], -1)
+            for rows in (likeliest, proposal[:, None])
+        )
+        gap = ((center - own_center).abs() - (size + own_size) / 2).clamp(min=0).norm(dim=-1)
+        relation = torch.stack([gap, (prob * own_prob).sum(-1), (likeliest == proposal[:, None]).float()], -1)
+        place = places(center, own_center, _middle(found, scene))
+        return self.mlp(torch.cat([place, relation, size, prob], -1)), center
