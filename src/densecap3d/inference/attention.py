@@ -66,7 +66,8 @@ def _prompt(network: Network[Any], found: Found, kept: Tensor) -> tuple[Prompt, 
     """The prompt of the kept proposals, the weights that went into it, and where the context queries are."""
     with recording(network) as records:
         prompt = network.prompt(found, torch.zeros_like(kept), kept)
-    fields, context_xyz = {}, None
+    fields: Fields = {}
+    context_xyz = None
     for record in records.get("prompter.attention", ()):
         fields |= {name: record[name][0, kept] for name in ("o4c", "c4o") if name in record}
         if "o4c" in record:
@@ -111,7 +112,7 @@ def _object(
 
 
 def _owners(proposals: Proposals, rows: Tensor) -> np.ndarray:
-    """For each proposal, which of the (K,) objects at `rows` it overlaps most, as a duplicate would; or -1."""
+    """Which of the (K,) objects at `rows` each proposal overlaps most; -1 if none as a duplicate would."""
     center, size = proposals.center, proposals.size
     iou = ops.box_iou(center[:, None], size[:, None], center[rows], size[rows]).nan_to_num()
     owner = torch.nn.functional.pad(iou, (1, 0), value=MAX_IOU).argmax(1) - 1

@@ -13,7 +13,7 @@ from densecap3d.structures.detections import Description
 
 @dataclass(frozen=True)
 class ObjectAttention:
-    """The weights behind one object's caption. All but `target` and `relations` sum to 1 on their last axis."""
+    """The weights behind one object's caption. All but `target` sum to 1 on their last axis."""
 
     proposal: int  # its row among the proposals
     words: tuple[str, ...] = ()  # the T tokens as they were written, with `eos` unless the caption was cut

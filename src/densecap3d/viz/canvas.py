@@ -82,7 +82,7 @@ def titled(figure: go.Figure, title: str, subtitle: str, height: int = 620) -> g
 
 
 class Canvas:
-    """A 3D figure of a pale scan, or of its part around the positions `near`. It takes the file's positions."""
+    """A 3D figure of a pale scan, or of its part around `near`. Positions are in the file's frame."""
 
     def __init__(self, attention: SceneAttention, near: np.ndarray | None = None) -> None:
         self.attention, description = attention, attention.description
@@ -95,10 +95,15 @@ class Canvas:
             low, high = self.view.place(near).min(0) - 0.04, self.view.place(near).max(0) + 0.04
         rows = np.flatnonzero(((xyz > low - 0.02) & (xyz < high + 0.02)).all(1))
         rows = np.random.default_rng(0).permutation(rows)[:CLOUD_POINTS]
-        colors = [f"#{r:02x}{g:02x}{b:02x}" for r, g, b in (0.45 * rgb[rows] + 130).astype(int).tolist()]
-        marker = {"size": 1.6 if len(rows) > CLOUD_POINTS / 3 else 2.4, "color": colors}
+        colors = [f"#{r:02x}{g:02x}{b:02x}" for r, g, b in (0.7 * rgb[rows] + 50).astype(int).tolist()]
+        marker = {"size": 1.6 if len(rows) > CLOUD_POINTS / 3 else 2.4, "color": colors, "opacity": 0.3}
         self.figure = go.Figure()
         self._add(xyz[rows], mode="markers", marker=marker)
+        floor = {"x": [low[0], high[0]] * 2, "y": np.repeat([low[1], high[1]], 2), "i": [0, 1], "j": [1, 3]}
+        floor |= {"k": [2, 2], "z": [-self.view.extent[2] / 2 - 0.005] * 4, "color": GREY, "opacity": 0.12}
+        self.figure.add_mesh3d(
+            **floor, lighting={"ambient": 1, "diffuse": 0, "specular": 0}, hoverinfo="skip"
+        )
         self._frame(low, high)
 
     def _frame(self, low: np.ndarray, high: np.ndarray) -> None:
@@ -108,7 +113,7 @@ class Canvas:
             for name, at in zip("xyz", middle, strict=True)
         }
         x, y = (0.2, -0.62) if (high - low)[0] >= (high - low)[1] else (0.62, 0.2)
-        camera = {"eye": {"x": x, "y": y, "z": 0.85}, "center": {"z": -0.1}}
+        camera = {"eye": {"x": x, "y": y, "z": 0.8}, "center": {"z": -0.1}}
         self.figure.update_scenes(
             **axes, aspectmode="manual", aspectratio=dict.fromkeys("xyz", 2), camera=camera
         )
@@ -159,7 +164,7 @@ class Canvas:
         self.label(index, color=INK)
 
     def links(self, index: int, weights: np.ndarray) -> str:
-        """Join an object to the others by (P,) weights on the proposals. Returns a phrase on the remainder."""
+        """Join an object to the others by (P,) weights on the proposals, and say where the rest went."""
         shares = self.attention.by_object(weights)
         others = [other for other in np.argsort(-shares).tolist() if other != index]
         strong = [other for other in others[:8] if shares[other] >= 0.005]

@@ -68,7 +68,7 @@ def plot_c4o(attention: SceneAttention, index: int = 0) -> go.Figure:
 def plot_tokens(
     attention: SceneAttention, index: int = 0, layer: int | None = -1, head: int | None = None
 ) -> go.Figure:
-    """BiCA and Vote2Cap-DETR: the scene tokens behind each word of a caption, with a slider over the words."""
+    """BiCA and Vote2Cap-DETR: the scene tokens behind each word, with a slider over the caption."""
     lack = "attention from words to scene tokens, which needs a BiCA or Vote2Cap-DETR with local_tokens"
     record, weights = choose(attention, index, "tokens", lack)
     assert record.token_xyz is not None
@@ -125,7 +125,7 @@ def plot_words(attention: SceneAttention, index: int = 0, layer: int | None = -1
 
 
 def plot_relations(attention: SceneAttention, index: int = 0) -> go.Figure:
-    """SpaCap3D: where it predicts that the nearest objects lie along each axis, beside where their boxes are."""
+    """SpaCap3D: on which side it puts the nearest objects along each axis, and where their boxes are."""
     _, relations = choose(
         attention, index, "relations", "relation head, which needs a SpaCap3D with relations"
     )

@@ -61,12 +61,12 @@ async function openScan(index) {
 
 const passing = () => objects.filter((object) => object.score >= byId("score").valueAsNumber);
 
-// The objects with callouts: the chosen ones, or else the best of as many classes as there is room for.
+// The objects with callouts: the chosen ones, or else as many as fit, the best of each class first.
 function featured() {
   if (!byId("show-callouts").checked) return [];
   if (selected.size) return [...selected];
   const firsts = passing().filter((object, i, all) => all.findIndex((o) => o.label === object.label) === i);
-  return firsts.slice(0, 2 * Math.min(3, Math.floor(plot.clientWidth / CALLOUT_WIDTH)));
+  return [...new Set([...firsts, ...passing()])].slice(0, 2 * Math.min(3, Math.floor(plot.clientWidth / CALLOUT_WIDTH)));
 }
 
 // Bring everything in line with the controls and the selection.

@@ -48,6 +48,7 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
     steps = np.where(flat & (along > 0.85 * distance[..., None]), along, np.inf).min(1)
     typical = np.minimum(np.sort(steps, axis=1)[:, 1:2], distance[:, 4:5])
     steps = REACH * np.where(steps < 2.2 * typical, steps, 0)  # a longer step would bridge a gap
+    steps = steps.clip(max=max(0.01, 500 / len(xyz)))  # or a dense scan's strays would become shards
     half = np.maximum((steps[:, :2] + steps[:, 2:]) / 2, (0.6 * distance[:, 4:5]).clip(max=FINE))
     shift = (steps[:, :2] - steps[:, 2:]) / 2
 
@@ -56,7 +57,7 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
     around = rgb[rows[coarse]]
     alike = np.abs(around - rgb[coarse, None]).max(2, keepdims=True) < NOISE
     rgb[coarse] = (around * alike).sum(1) / alike.sum(1)
-    shaded = rgb * (0.72 + 0.42 * np.abs(normals @ LIGHT)[:, None])
+    shaded = (20 + 0.92 * rgb) * (0.7 + 0.44 * np.abs(normals @ LIGHT)[:, None])
     center = xyz + shift[:, :1] * u + shift[:, 1:] * v
     return Patches(center, half[:, :1] * u, half[:, 1:] * v, shaded.clip(0, 255).astype(np.uint8))
 

@@ -24,19 +24,13 @@ class Picker:
         ]
         self.menu = Dropdown(options=options, description="Object", layout={"width": "95%"})
 
-    def show(self, plot: Callable[..., go.Figure]) -> Any:
-        """A widget with the figure, the menu, and menus for its layer and head if it takes them.
+    def show(self, plot: Callable[..., go.Figure]) -> None:
+        """Display the menu, menus for the figure's layer and head if it takes them, and the figure.
 
         Where the model lacks the part, a sentence that says so takes the figure's place.
         """
         from IPython.display import display
-        from ipywidgets import Dropdown, HBox, VBox, interactive_output
-
-        def draw(index: int | None, **choices: int | None) -> None:
-            try:
-                display(plot(self.attention, index or 0, **choices))
-            except InputError as error:
-                print(f"Nothing to show: {error}.")
+        from ipywidgets import Dropdown, HBox, VBox
 
         parameters, menus = inspect.signature(plot).parameters, {}
         for name, count in zip(("layer", "head"), self._stack(plot), strict=False):
@@ -45,8 +39,19 @@ class Picker:
                 default = parameters[name].default
                 start = 0 if default is None else 1 + default % count
                 menus[name] = Dropdown(options=options, index=start, description=name.title())
-        figure = interactive_output(draw, {"index": self.menu, **menus})
-        return VBox([self.menu, HBox(list(menus.values())), figure])
+
+        def draw() -> dict[str, Any]:
+            choices = {name: menu.value for name, menu in menus.items()}
+            try:
+                return plot(self.attention, self.menu.value or 0, **choices)._repr_mimebundle_()
+            except InputError as error:
+                return {"text/plain": f"Nothing to show: {error}."}
+
+        # The figure is an ordinary output and not part of a widget, so it is saved and exported as usual.
+        display(VBox([self.menu, HBox(list(menus.values()))]))
+        output = display(draw(), raw=True, display_id=True)
+        for menu in (self.menu, *menus.values()):
+            menu.observe(lambda _: output.update(draw(), raw=True), "index")
 
     def _stack(self, plot: Callable[..., go.Figure]) -> tuple[int, ...]:
         """The layers and heads of the transformer that a figure shows; nothing if there is none."""

@@ -41,7 +41,7 @@ function surface(scan, cut) {
 function homeCamera(scan) {
   const distance = 1.38 * Math.max(1, (1.1 * plot.clientHeight) / (plot.clientWidth || 1));
   const [x, y] = scan.extent[0] >= scan.extent[1] ? [0.22, -0.62] : [0.62, 0.22];
-  const drop = -0.06;
+  const drop = -0.09;
   return {
     eye: { x: x * distance, y: y * distance, z: 0.75 * distance + drop },
     center: { x: 0, y: 0, z: drop },

@@ -18,7 +18,7 @@ CORNERS = np.array(list(product((-0.5, 0.5), repeat=3)))
 """The corners of a unit box. Bits 4, 2 and 1 of a corner's row are set on the high side of x, y and z."""
 
 STRAYS = 0.002  # the share of points at each end of an axis that the framing ignores
-FLOOR_COLOR, TOP_COLOR = np.array([226, 222, 214]), np.array([110, 145, 185])
+FLOOR_COLOR, TOP_COLOR = np.array([196, 188, 174]), np.array([80, 125, 185])
 
 
 def color_of(index: int) -> str:
@@ -39,7 +39,8 @@ class View:
     @classmethod
     def of(cls, description: Description) -> Self:
         up = description.up / np.linalg.norm(description.up)
-        turn = Rotation.align_vectors([0, 0, 1], up)[0].as_matrix()
+        yaw = description.objects[0].yaw if description.objects else 0.0  # so that walls follow the axes
+        turn = (Rotation.align_vectors([0, 0, 1], up)[0] * Rotation.from_rotvec(-yaw * up)).as_matrix()
         xyz = description.scan.xyz[thin(description.scan, 50_000)] @ turn.T
         low, high = np.quantile(xyz if len(xyz) else np.zeros((1, 3)), [STRAYS, 1 - STRAYS], axis=0)
         length = float(np.linalg.norm(high - low)) or 1.0
