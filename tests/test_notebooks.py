@@ -35,7 +35,9 @@ def execute(name):
     """Run a notebook, which is stored without outputs, and return everything that it shows."""
     book = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in book.cells)
-    NotebookClient(book, timeout=120, resources={"metadata": {"path": NOTEBOOKS}}).execute()
+    client = NotebookClient(book, timeout=120, resources={"metadata": {"path": NOTEBOOKS}})
+    client.widget_registry = {}  # its imitation of Output widgets, which progress bars use, can stall a cell
+    client.execute()
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
     assert any(output.get("data", {}).get("text/html", "").startswith("<iframe") for output in outputs)
     return outputs
