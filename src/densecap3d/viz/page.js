@@ -46,7 +46,7 @@ async function openScan(index) {
   scan = scans[index];
   selected.clear();
   objects = scan.objects.map(makeObject);
-  truth = scan.truth.map(({ corners, label }) => makeBox(corners, element("text", "", label)));
+  truth = scan.truth.map(({ corners, label }) => makeBox(corners, element("text", "", label === "others" ? "" : label)));
   document.title = byId("name").textContent = scan.name;
   byId("list").replaceChildren(...objects.map((object) => object.row));
   byId("boxes").replaceChildren(...objects.map((object) => object.box).reverse());
