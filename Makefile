@@ -36,5 +36,5 @@ bench: install
 gpu-check: PY := PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	$(PY) -c "import torch; torch.cuda.is_available() or exit('gpu-check needs a CUDA device')"
-	$(PY) -m pytest -m gpu
+	$(PY) -m pytest -m gpu $$(grep -rl --include "*.py" mark.gpu tests)
 	$(PY) -m benchmarks.run --device cuda --profile --only 'points|(step|inference) (bica|spacap3d)' $(ARGS)

@@ -13,7 +13,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from benchmarks import point_ops, scoring
+from benchmarks import point_ops
 from lightning.pytorch import Callback
 
 import densecap3d
@@ -147,12 +147,17 @@ class StepClock(Callback):
             (self.setting.folder / f"profile {self.name}.txt").write_text(table)
 
 
+def pretend_trained(cli: CLI) -> None:
+    cli.model.open_data(cli.datamodule, ["mle"])
+    cli.model.build(cli.datamodule.vocabulary)
+    cli.model.has_weights = cli.model.can_caption = True
+
+
 def step(setting: Setting, model: str, phase: str, *extra: str) -> Timings:
     epochs = [f"--schedule.{name}.epochs={10**6 * (name == phase)}" for name in PHASES]
     cli = setting.cli(model, *epochs, "--trainer.limit_val_batches=0", *extra)
     if phase == "scst" and model not in setting.weights:  # untrained captions, which run to the length limit
-        cli.model.open_data(cli.datamodule, [phase])
-        cli.model.build(cli.datamodule.vocabulary).can_caption = True
+        pretend_trained(cli)
     cli.trainer.callbacks.append(clock := StepClock(setting, " ".join([model, phase, *extra])))
     cli.trainer.fit(cli.model, datamodule=cli.datamodule)
     scenes, captions = cli.config[f"schedule.{phase}.batch_size"], median(clock.captions)
@@ -164,7 +169,7 @@ def inference(setting: Setting, model: str) -> Timings:
     module, trained = cli.model, model in setting.weights
     module.open_data(cli.datamodule, ["mle"])
     if not trained:
-        module.build(cli.datamodule.vocabulary).can_caption = True
+        pretend_trained(cli)
     scenes = cli.datamodule.scene_ids("val", described=True)
     validate = partial(cli.trainer.validate, module, datamodule=cli.datamodule, verbose=False)
     yield f"validate, a scan of {len(scenes)}", setting.time(validate) / len(scenes)
@@ -198,6 +203,8 @@ def points(setting: Setting) -> Timings:
 
 def scores(setting: Setting) -> Timings:
     """Each object's first caption is the candidate for the next object."""
+    from benchmarks import scoring  # which needs pycocoevalcap
+
     objects = references(densecap3d.read_annotations(setting.annotations))
     texts = [[f"sos {' '.join(tokens)} eos" for tokens in captions] for captions in objects.values()]
     count = {"small": 200, "paper": 2068, "large": 20_680}[setting.size]

@@ -21,8 +21,8 @@ model:
       context_layers: 1
       caption_hidden: 128
       caption_length: 20
-      local_tokens: 16
-      local_objects: 12
+      local_tokens: 8
+      local_objects: 20
       local_details: true
     loss:
       caption: 30
@@ -35,9 +35,8 @@ data:
 
 schedule:
   clip: 1.0
-  weight_decay: 0.01
   detect:
-    epochs: 4
+    epochs: 5
     batch_size: 2
     lr: 3.0e-3
     final_lr: 1.0e-4
@@ -45,15 +44,16 @@ schedule:
     augmentation: {crop: false, mirror: true, quarter_turns: true, yaw: 0}
   mle:
     epochs: 8
-    batch_size: 2
-    lr: 2.0e-3
+    batch_size: 4
+    lr: 4.0e-3
     final_lr: 1.0e-5
     warmup_epochs: 0.2
-    detector_lr: null
+    detector_lr: 2.0e-4
+    captions: all
     augmentation: {yaw: 0}
   scst:
     epochs: 1
-    batch_size: 2
+    batch_size: 4
     lr: 5.0e-5
     augmentation: {yaw: 0}
 

@@ -37,7 +37,7 @@ schedule:
   weight_decay: 0.05
   decoupled: true
   detect:
-    epochs: 3
+    epochs: 6
     batch_size: 2
     lr: 5.0e-3
     final_lr: 1.0e-4
@@ -45,14 +45,16 @@ schedule:
     warmup_epochs: 0.2
     augmentation: {quarter_turns: true, yaw: 0, tilt: 0, shift: 0}
   mle:
-    epochs: 8
-    batch_size: 2
+    epochs: 6
+    batch_size: 4
+    captions: all
     lr: 3.0e-3
     final_lr: 1.0e-5
     warmup_epochs: 0.2
     augmentation: {yaw: 0, tilt: 0, shift: 0}
   scst:
     epochs: 1
+    batch_size: 4
     lr: 5.0e-5
     frozen: [detector, context, prompter]
     augmentation: {yaw: 0}

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from densecap3d.models import detr, pointnet
+from densecap3d.models import attention, detr, layers, pointnet
 from densecap3d.models.attention import BlockSpec, recording
 from densecap3d.models.balls import PaddedBalls
 from densecap3d.models.layers import Dropout
@@ -31,6 +31,7 @@ def test_set_abstraction_without_padding_equals_the_padded_one(monkeypatch, trai
 
     def outcome(layer):
         features = layer(cloud).features
+        features.backward(direction, retain_graph=True)  # which must leave the graph fit for another pass
         return (
             features,
             torch.autograd.grad(features, [*cloud, *layer.parameters()], direction),
@@ -86,3 +87,31 @@ def test_relation_head_equals_an_mlp_on_all_pair_features():
     rows = torch.tensor([5, 0, 3])
     expected = head.rest(head.first(pairs).relu())[:, rows][:, :, rows]
     torch.testing.assert_close(head(weights, values, rows[None]).flatten(3), expected)
+
+
+@pytest.mark.parametrize("shape", [(70, 12), (3, 5, 12)])
+def test_a_linear_map_as_a_convolution_is_the_same(monkeypatch, shape):
+    inputs = [torch.randn(size, requires_grad=True) for size in (shape, (7, 12), (7,))]
+    monkeypatch.setattr(layers, "AVX512", True)
+    monkeypatch.setattr(layers, "LARGE_PRODUCT", 0)
+    ours, plain = layers.linear(*inputs), torch.nn.functional.linear(*inputs)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), inputs) for out in (ours, plain)))
+
+
+@pytest.mark.parametrize("mask_shape", [(3, 1, 6, 6), (3, 1, 1, 6), (6, 6)])
+def test_attention_in_pieces_has_the_gradient_of_what_it_computed(monkeypatch, mask_shape):
+    monkeypatch.setattr(attention, "PIECE", 1)
+    block, mask = BlockSpec(4, 2, 4, 0.3).stack(1)[0].double(), torch.rand(mask_shape) < 0.6
+    mask[..., 0] = True
+
+    def dropped(tokens):
+        torch.manual_seed(1)
+        return block(tokens, mask)
+
+    tokens = torch.randn(3, 6, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(dropped, tokens, fast_mode=True)
+    for layer in block.modules():
+        if isinstance(layer, Dropout):
+            layer.p = 1e-9
+    torch.testing.assert_close(dropped(tokens), block.eval()(tokens, mask))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from densecap3d.formats.scans import read_scan
 from densecap3d.inference.frame import Frame, find_frame
 from densecap3d.inference.normals import estimate_normals, face_the_room
 from densecap3d.inference.published import open_weights
+from densecap3d.structures.attention import SceneAttention
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import DescribedObject, Description, Proposals
 from densecap3d.structures.errors import InputError
@@ -100,7 +100,7 @@ class Model:
         scale: float | None = None,
         beam_size: int | None = None,
         seed: int = 0,
-    ) -> Any:
+    ) -> SceneAttention:
         """The attention weights behind `describe` with these options, with their positions and words."""
         from densecap3d.inference.attention import attend
 

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from densecap3d.models.layers import Dropout, gather
+from densecap3d.models.layers import Dropout, Linear, gather
+
+PIECE = 2**20  # attention weights, which fit a CPU's cache
 
 
 class Recordable(nn.Module):
@@ -69,14 +73,14 @@ class Attention(Recordable):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+        self.query, self.key, self.value, self.output = (Linear(width, width) for _ in range(4))
         self.dropout = Dropout(dropout)
 
     def remember(self, keys: Tensor, values: Tensor) -> Memory:
         return Memory(self.key(keys), self.value(values))
 
     def forward(self, queries: Tensor, memory: Memory, mask: Tensor | None = None) -> Tensor:
-        """Attend where the (B, 1, T, S) mask, which may broadcast, is true.
+        """Attend where the mask is true. It is (T, S), (B, 1, T, S) or (B, 1, 1, S).
 
         The queries are split evenly and in order over the memory's batch, so that all beams and all words
         of one object share one copy of its memory.
@@ -84,17 +88,34 @@ class Attention(Recordable):
         projected = self.query(queries).view(len(memory.keys), -1, queries.shape[-1])
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (projected, *memory))
         dropout = self.dropout.p if self.training else 0.0
-        if self.records is None and not (dropout and q.is_cpu):  # the CPU has no fused kernel with dropout
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
-        else:
-            scores = (q * q.shape[-1] ** -0.5) @ k.mT
-            if mask is not None:
-                scores += torch.where(mask, 0.0, -torch.inf)
-            weights = self.dropout(scores.softmax(-1))
+        if self.records is not None:
+            weights = self._weights(q, k, mask)
+            self.records.append({"weights": weights, "values": v})
             mixed = weights @ v
-            if self.records is not None:
-                self.records.append({"weights": weights, "values": v})
+        elif dropout and q.is_cpu:
+            mixed = self._in_pieces(q, k, v, mask)
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
         return self.output(mixed.transpose(1, 2).reshape(queries.shape))
+
+    def _weights(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        if mask is not None:
+            scores += torch.where(mask, 0.0, -torch.inf)
+        return self.dropout(scores.softmax(-1))
+
+    def _in_pieces(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """The CPU has no fused kernel with dropout, so large weights are made in pieces and never kept."""
+
+        def mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return self._weights(q, k, mask) @ v
+
+        count = max(PIECE // (q.shape[1] * q.shape[2] * k.shape[2]), 1)
+        if count >= len(q):
+            return mix(q, k, v, mask)
+        masks = mask.split(count) if mask is not None and mask.ndim == 4 else repeat(mask)
+        pieces = zip(q.split(count), k.split(count), v.split(count), masks, strict=False)
+        return torch.cat([checkpoint(mix, *piece, use_reentrant=False) for piece in pieces])
 
 
 @dataclass(frozen=True)
@@ -124,10 +145,10 @@ class Block(nn.Module):
             self.cross_norm = spec.norm(spec.width)
             self.cross_attention = Attention(spec.width, spec.heads, spec.dropout)
         self.feed_norm = spec.norm(spec.width)
-        self.expand = nn.Linear(spec.width, spec.hidden)
+        self.expand = Linear(spec.width, spec.hidden)
         self.activation = spec.activation()
         self.hidden_dropout = Dropout(spec.dropout * spec.hidden_dropout)
-        self.contract = nn.Linear(spec.hidden, spec.width)
+        self.contract = Linear(spec.hidden, spec.width)
         self.dropout = Dropout(spec.dropout)
 
     def forward(

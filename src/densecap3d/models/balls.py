@@ -75,10 +75,12 @@ class _NormReLU(torch.autograd.Function):
         plain, centred = _gradient_sums(x, result, incoming, mean, winners).astype(x.dtype)
         # Each row also moves the batch's mean and variance, once for every slot that it fills.
         offset, slope = scale * plain * share, scale * centred / spread**2 * share
-        outgoing = grad.new_empty(x.shape)
+        # Nothing else reads the input, so unless the graph is kept, its memory can take the gradient.
+        kept = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+        outgoing = np.empty_like(x) if kept else x
         terms = mean, scale, offset, slope
-        _gradient(x, result, incoming, balls.starts, balls.slots, *terms, winners, outgoing.numpy())
-        return outgoing, torch.from_numpy(centred / spread), torch.from_numpy(plain), None, None, None
+        _gradient(x, result, incoming, balls.starts, balls.slots, *terms, winners, outgoing)
+        return *map(torch.from_numpy, (outgoing, centred / spread, plain)), None, None, None
 
 
 _kernel = numba.njit(cache=True, nogil=True)
@@ -169,8 +171,11 @@ def _gradient(
     winners: Any,
     outgoing: Array,
 ) -> None:
+    centred = np.empty_like(mean)
     for ball in range(len(starts) - 1):
         for row in range(starts[ball], starts[ball + 1]):
+            for c in range(x.shape[1]):  # a copy: a loop that writes over its input is not vectorised
+                centred[c] = x[row, c] - mean[c]
             copies = x.dtype.type(_copies(starts, slots, ball, row))
             source = row if winners is None else ball
             for c in range(x.shape[1]):
@@ -178,4 +183,4 @@ def _gradient(
                 if winners is not None:
                     active &= winners[ball, c] == np.int32(row)
                 direct = grad[source, c] * scale[c] * active
-                outgoing[row, c] = direct - copies * (offset[c] + slope[c] * (x[row, c] - mean[c]))
+                outgoing[row, c] = direct - copies * (offset[c] + slope[c] * centred[c])

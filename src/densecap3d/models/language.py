@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from densecap3d.models.attention import BlockSpec, Cache, Memory
-from densecap3d.models.layers import Dropout, full_precision, sinusoids
+from densecap3d.models.layers import Dropout, Linear, full_precision, linear, sinusoids
 from densecap3d.text.vocabulary import EOS, PAD
 
 
@@ -45,7 +45,7 @@ class CaptionDecoder(nn.Module):
         self.dropout = Dropout(spec.dropout)
         self.blocks = spec.stack(layers, cross=cross)
         self.norm = spec.norm(spec.width)
-        self.classifier = None if tied else nn.Linear(spec.width, words)
+        self.classifier = None if tied else Linear(spec.width, words)
 
     def place(self, tokens: Tensor, position: int) -> Tensor:
         """Give (..., T, width) tokens the positions from `position` on."""
@@ -71,7 +71,7 @@ class CaptionDecoder(nn.Module):
     def word_log_probs(self, states: Tensor) -> Tensor:
         """The distribution of the next word after each output of `forward`."""
         states = self.norm(states)
-        logits = self.classifier(states) if self.classifier else F.linear(states, self.embedding.weight)
+        logits = self.classifier(states) if self.classifier else linear(states, self.embedding.weight)
         return full_precision(logits).log_softmax(-1)
 
     def log_probs(self, prompt: Prompt, captions: Tensor) -> Tensor:
@@ -79,10 +79,15 @@ class CaptionDecoder(nn.Module):
         tokens = captions.flatten(0, 1)
         start = prompt.start.repeat_interleave(captions.shape[1], 0)
         states = self(torch.cat([start, self.embed(tokens[:, :-1], 1)], 1), prompt.memories)
-        log_probs = self.word_log_probs(states[:, -tokens.shape[1] :]).flatten(0, 1)
-        return -F.nll_loss(log_probs, tokens.flatten(), ignore_index=PAD, reduction="none").view(
-            captions.shape
+        states, tokens = states[:, -tokens.shape[1] :].flatten(0, 1), tokens.flatten()
+        # A CPU leaves the padding out of the classifier. A GPU would have to wait to learn how much there is.
+        rows = tokens != PAD if tokens.is_cpu else slice(None)
+        losses = F.nll_loss(
+            self.word_log_probs(states[rows]), tokens[rows], ignore_index=PAD, reduction="none"
         )
+        log_probs = losses.new_zeros(len(tokens))
+        log_probs[rows] = -losses
+        return log_probs.view(captions.shape)
 
     def targets(self, words: Tensor, most_words: int) -> Tensor:
         """Cut (C, T) padded words to `most_words`, add `eos`, and cut that to the decoder's length."""

@@ -6,6 +6,10 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+LARGE_PRODUCT = 2**26  # multiply-adds; below that, a kernel for a new shape costs more than it saves
 
 
 def gather(values: Tensor, rows: Tensor) -> Tensor:
@@ -57,6 +61,24 @@ def xavier_init(module: nn.Module) -> None:
             nn.init.xavier_uniform_(parameter)
 
 
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. Large products on a CPU run as 1 x 1 convolutions, which PyTorch gives to oneDNN.
+
+    That uses AVX-512 wherever there is any, while MKL does not on AMD's processors and takes twice as long.
+    """
+    if not (values.is_cpu and AVX512 and values.numel() * len(weight) >= LARGE_PRODUCT):
+        return F.linear(values, weight, bias)
+    image = values.reshape(1, -1, 1, values.shape[-1]).permute(0, 3, 1, 2)
+    return F.conv2d(image, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*values.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    """A linear layer on `linear`."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return linear(values, self.weight, self.bias)
+
+
 class Dropout(nn.Dropout):
     """Dropout that draws 16 bits per value on the CPU, where PyTorch's own generator is the bottleneck."""
 
@@ -104,12 +126,12 @@ class MLP(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.linears = nn.ModuleList(nn.Linear(a, b, bias=bias or not norm) for a, b in pairwise(widths))
+        self.linears = nn.ModuleList(Linear(a, b, bias=bias or not norm) for a, b in pairwise(widths))
         self.norms = nn.ModuleList(BatchNorm(width) if norm else nn.Identity() for width in widths[1:])
         self.dropout = Dropout(dropout)
-        self.output = nn.Linear(widths[-1], outputs) if outputs else nn.Identity()
+        self.output = Linear(widths[-1], outputs) if outputs else nn.Identity()
 
     def forward(self, values: Tensor) -> Tensor:
-        for linear, norm in zip(self.linears, self.norms, strict=True):
-            values = self.dropout(norm(linear(values)).relu())
+        for layer, norm in zip(self.linears, self.norms, strict=True):
+            values = self.dropout(norm(layer(values)).relu())
         return self.output(values)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from densecap3d import ops
 from densecap3d.models.balls import PackedBalls, PaddedBalls
-from densecap3d.models.layers import MLP, flat_rows, full_precision, squared_distances, take
+from densecap3d.models.layers import MLP, flat_rows, full_precision, linear, squared_distances, take
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.inputs import Grouping
 
@@ -26,8 +26,8 @@ class PointMLP(MLP):
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__(widths)
-        for linear in self.linears:
-            nn.init.kaiming_normal_(linear.get_parameter("weight"))
+        for layer in self.linears:
+            nn.init.kaiming_normal_(layer.get_parameter("weight"))
 
 
 class SetAbstraction(nn.Module):
@@ -53,10 +53,10 @@ class SetAbstraction(nn.Module):
         xyz, features = (values.flatten(0, 1) for values in cloud)
         offsets = xyz.index_select(0, balls.rows) - centers.flatten(0, 1).index_select(0, balls.owners)
         values = self._first_layer(offsets / self.grouping.radius, features, balls.rows)
-        for depth, (linear, norm) in enumerate(zip(self.mlp.linears, self.mlp.norms, strict=True), 1):
+        for depth, (layer, norm) in enumerate(zip(self.mlp.linears, self.mlp.norms, strict=True), 1):
             assert isinstance(norm, nn.BatchNorm1d)
             values = balls.activate(
-                linear(values) if depth > 1 else values, norm, depth == len(self.mlp.norms)
+                layer(values) if depth > 1 else values, norm, depth == len(self.mlp.norms)
             )
         return Cloud(centers, values.unflatten(0, centers.shape[:2]))
 
@@ -68,9 +68,10 @@ class SetAbstraction(nn.Module):
     def _first_layer(self, offsets: Tensor, features: Tensor, rows: Tensor) -> Tensor:
         weight = self.mlp.linears[0].get_parameter("weight")
         if features.shape[1] < len(weight) // 2:
-            return F.linear(torch.cat([offsets, features.index_select(0, rows)], 1), weight)
+            return linear(torch.cat([offsets, features.index_select(0, rows)], 1), weight)
         # Wide features are mapped once per point, not once per ball that holds the point.
-        return torch.addmm(F.linear(features, weight[:, 3:]).index_select(0, rows), offsets, weight[:, :3].T)
+        mapped = linear(features, weight[:, 3:]).index_select(0, rows)
+        return mapped.addmm_(offsets.to(mapped.dtype), weight[:, :3].T.to(mapped.dtype))
 
 
 class FeaturePropagation(nn.Module):

@@ -87,6 +87,7 @@ class CaptioningModule(LightningModule, ABC):
         self.init_from, self.init_captions = init_from, init_captions
         self.initial: Checkpoint | None = None  # `init_from`, once it is read
         self.vocabulary: Vocabulary | None = None
+        self.has_weights = False  # loaded or trained ones
         self.can_caption = False
         self.origin: dict[str, Any] = {}  # how the present weights were chosen
         self.run_config: dict[str, Any] = {}  # the other sections of the config, for checkpoints
@@ -156,10 +157,8 @@ class CaptioningModule(LightningModule, ABC):
         else:
             self.build(vocabulary)
             load_weights(self.network.detector, checkpoint.weights, checkpoint.path, "detector.")
-        self.can_caption, self.origin = (
-            captions and info.captions,
-            {"file": str(checkpoint.path)} | info.origin,
-        )
+        self.has_weights, self.can_caption = True, captions and info.captions
+        self.origin = {"file": str(checkpoint.path)} | info.origin
 
     def info(self) -> ModelInfo:
         """What a checkpoint of the present weights says about them."""
@@ -188,52 +187,50 @@ class CaptioningModule(LightningModule, ABC):
         return self.trainer.datamodule  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
-        self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        if isinstance(
-            self.trainer.strategy, DDPStrategy
-        ):  # a phase, or one rank's batch, leaves parts unused
-            self.trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+        strategy = self.trainer.strategy
+        strategy.checkpoint_io = AtomicCheckpointIO()
+        if isinstance(strategy, DDPStrategy):  # a phase, or one rank's batch, leaves parts unused
+            strategy._ddp_kwargs["find_unused_parameters"] = True
         if stage == "fit":
             self._set_up_fit()
             return
         self.phase = None
-        if not hasattr(self, "network") and (initial := self._read_initial()):
+        if initial := self._read_initial():
             self.restore(initial)
-        if hasattr(self, "network"):
+        if self.has_weights:
             self._open_for_evaluation()
 
     def open_data(self, data: ScanDataModule, phases: Sequence[str]) -> bool:
         """Check and cache what these phases train on. Returns whether that includes captions."""
+        if initial := self._read_initial():
+            self.adopt(initial)
         if not hasattr(self, "network"):
-            if initial := self._read_initial():
-                self.adopt(initial)
-            self.build(None)
+            self.build(None)  # the detector says what input it needs
         captions = any(phase != "detect" for phase in phases)
-        data.open(
-            self.inputs, ("train", "val"), undescribed="detect" in phases, described=captions, seed=run_seed()
-        )
+        splits: Any = "train", "val"
+        data.open(self.inputs, splits, undescribed="detect" in phases, described=captions, seed=run_seed())
         return captions
 
     def _set_up_fit(self) -> None:
         if not self.phases:
-            raise InputError(
-                "fit needs the Schedule callback, which densecap3d.training.trainer.make_trainer adds"
-            )
-        fresh = not hasattr(self, "network")
+            raise InputError("fit needs the callbacks that densecap3d.training.trainer.make_trainer adds")
         vocabulary = self.data.vocabulary if self.open_data(self.data, self.phases) else None
         torch.manual_seed(run_seed())
-        if fresh and self.initial:
-            self.restore(self.initial, captions=self.init_captions, vocabulary=vocabulary)
-        elif fresh:
+        if initial := self._read_initial():
+            self.restore(initial, captions=self.init_captions, vocabulary=vocabulary)
+        elif not self.has_weights:
             self.build(vocabulary)
-        elif vocabulary and not self.vocabulary:  # a loaded detector gets its caption parts
+        elif vocabulary and not self.vocabulary:  # a trained detector gets its caption parts
             detector = self.network.detector
             self.build(vocabulary).network.detector = detector
         self.network.requires_grad_(True)  # DDP follows only what needs a gradient when it starts
-        self.initial = None
+        self.has_weights = True
 
     def _read_initial(self) -> Checkpoint | None:
-        if self.initial is None and self.init_from is not None:
+        """The checkpoint to start from, for as long as the model has no weights of its own."""
+        if self.has_weights:
+            self.initial = None
+        elif self.initial is None and self.init_from is not None:
             self.initial = Checkpoint.read(Path(self.init_from))
         return self.initial
 
