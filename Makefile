@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 MODEL ?= bica
 BIN := .venv/bin
 
-.PHONY: install test demo bench gpu-check
+.PHONY: install test demo bench study gpu-check
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ demo: demo/rooms/truth.json
 
 bench: install
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+study: install
+	$(BIN)/python -m benchmarks.study $(ARGS)
 
 # Installs nothing, so that it runs offline: with .venv if there is one, and else with the Python at hand.
 gpu-check: PY := PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -1,6 +1,8 @@
 """Callbacks that do to a run what a cluster may do."""
 
+import multiprocessing
 import os
+import subprocess
 import sys
 
 import torch
@@ -13,7 +15,9 @@ class Kill(Callback):
 
     def on_after_backward(self, trainer, module):
         if (trainer.global_step, trainer.global_rank) == self.place:
-            os.kill(os.getpid(), self.signal)
+            # From outside and to the loader's workers too, as a scheduler does it.
+            pids = [*(child.pid for child in multiprocessing.active_children()), os.getpid()]
+            subprocess.run(["sh", "-c", f"kill -{self.signal} {' '.join(map(str, pids))}"], check=True)
 
 
 class EmptySecondRank(Callback):

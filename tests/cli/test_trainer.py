@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import zipfile
 
@@ -163,6 +164,11 @@ def test_configs_with_one_base_combine():
         (["--config", "bica.yaml", "--nonesuch=1"], "--nonesuch"),
         (["--config", "bica.yaml", *epoch_args(0, 0, 0)], "no phase has any epochs"),
         (["--config", "bica.yaml", "--ckpt_path=nonesuch.ckpt"], "nonesuch.ckpt"),
+        (["--config", "bica.yaml", "--model.network.detector.heads=0"], "error: heads must be above 0"),
+        (["--config", "bica.yaml", "--model.network.detector.dropout=1"], "dropout must be from 0"),
+        (["--config", "bica.yaml", "--schedule.clip=0"], "clip must be above 0"),
+        (["--config", "bica.yaml", "--trainer.gradient_clip_val=1"], "set schedule.clip"),
+        (["--config", "bica.yaml", "--trainer.precision=bf16-true"], "use a mixed one"),
         ([], "model"),
     ],
 )
@@ -183,6 +189,8 @@ def test_checkpoints_that_do_not_suit_the_command_are_named(trained, rooms, tmp_
     assert f"{best} was trained on" in refused(
         ["validate", "--ckpt_path", best, "--model.features.color=false"], capsys
     )
+    frozen = [*fit_args("bica", rooms, tmp_path), "--schedule.detect.frozen=[detector]"]
+    assert "nothing to train" in refused(frozen, capsys)
     assert "needs weights" in refused(["validate", "--config", "bica"], capsys)
     assert "trained caption head" in refused(fit_args("bica", rooms, tmp_path, (1, 0, 1)), capsys)
 
@@ -221,3 +229,14 @@ def test_arrays_multiview_features_and_nr3d_train(real_data, rooms, tmp_path):
     assert weights(folder, "best-scst")["network.detector.tokenizer.mlp.linears.0.weight"].shape[1] == 138
     nr3d = run([*fit_args("bica", rooms, tmp_path), f"--data.annotations={rooms / 'nr3d.csv'}"], tmp_path)
     assert results(nr3d)["objects"] > 0
+
+
+def test_a_shard_that_a_worker_finds_damaged_is_named(rooms, tmp_path, capsys):
+    args = fit_args("bica", rooms, tmp_path, (1, 0, 0))
+    main(["prepare", *args[1:]])
+    shard = min((tmp_path / "cache").rglob("*.h5"))
+    before, content = shard.stat(), bytearray(shard.read_bytes())
+    content[len(content) // 2] ^= 1
+    shard.write_bytes(content)
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert str(shard) in refused([*args, "--data.workers=1"], capsys)

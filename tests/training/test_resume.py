@@ -47,7 +47,45 @@ def test_sigterm_saves_a_checkpoint_that_resumes_anywhere(rooms, tmp_path):
     assert torch.load(moved, weights_only=True)["global_step"] == 14
     resumed = run([*args, f"--ckpt_path={moved}"], tmp_path)
     assert resumed.name == "run-003"
-    assert_same_end(resumed, unbroken)
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+    torch.testing.assert_close(weights(resumed, "best-mle"), weights(unbroken, "best-mle"), rtol=0, atol=0)
+    assert results(resumed)["phases"]["detect"]["checkpoint"]["file"] is None
+
+
+@pytest.mark.parametrize(
+    "limit", ["max_steps=6", "max_steps=8", "max_epochs=3", "max_time={microseconds: 1}"]
+)
+def test_a_run_that_met_a_limit_resumes_where_it_stood(rooms, tmp_path, limit):
+    args = fit_args("bica", rooms, tmp_path, (2, 2, 0))
+    unbroken, folder = run(args, tmp_path), run([*args, f"--trainer.{limit}"], tmp_path)
+    resume = [*args, f"--ckpt_path={folder / 'checkpoints/last.ckpt'}"]
+    if "max_time" in limit:  # which allows one more step each time
+        assert len(logged(run([*resume, f"--trainer.{limit}"], tmp_path), "detect/loss")) == 2
+    torch.testing.assert_close(weights(run(resume, tmp_path)), weights(unbroken), rtol=0, atol=0)
+
+    # Once more, with nothing left to do; and its saved config starts a run of its own.
+    finished = results(folder)
+    (folder / "results.json").unlink()
+    assert results(run(resume, tmp_path)) == finished
+    assert (
+        run(["fit", "--config", folder / "config.yaml", "--trainer.max_steps=1"], tmp_path).name == "run-003"
+    )
+
+
+def test_a_phase_that_is_shortened_within_an_epoch_finishes_that_epoch(rooms, tmp_path):
+    folder = run([*fit_args("bica", rooms, tmp_path, (3, 1, 0)), "--trainer.max_steps=6"], tmp_path)
+    run(
+        [*fit_args("bica", rooms, tmp_path, (1, 1, 0)), f"--ckpt_path={folder / 'checkpoints/last.ckpt'}"],
+        tmp_path,
+    )
+    assert [phase["checkpoint"]["step"] for phase in results(folder)["phases"].values()] == [8, 12]
+
+
+def test_accumulated_batches_log_their_own_loss(rooms, tmp_path):
+    args = [*fit_args("bica", rooms, tmp_path, (1, 0, 0)), "--trainer.log_every_n_steps=1"]
+    plain, halves = run(args, tmp_path), run([*args, "--trainer.accumulate_grad_batches=2"], tmp_path)
+    assert logged(halves, "detect/loss")[0] == logged(plain, "detect/loss")[0]
+    assert len(logged(halves, "detect/gradient_norm")) == 2
 
 
 @pytest.mark.parametrize("model", ["bica", "spacap3d"])

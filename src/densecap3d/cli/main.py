@@ -36,4 +36,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         module.run(command, list(argv[1:]))
     except (InputError, OSError) as error:
-        parser.exit(2, f"densecap3d {command}: error: {error}\n")
+        # PyTorch puts a traceback before the message of an error that a loader worker raised.
+        message = str(error).rpartition(f"{InputError.__module__}.{InputError.__name__}: ")[2].strip()
+        parser.exit(2, f"densecap3d {command}: error: {message}\n")

@@ -37,7 +37,7 @@ class Parser(LightningArgumentParser):
         """One message, without the pages of usage."""
         if not self.exit_on_error:
             super().error(message, ex)
-        raise InputError(message)
+        raise InputError(message) from ex
 
 
 class CLI(LightningCLI):
@@ -71,7 +71,10 @@ class CLI(LightningCLI):
         self.config.pop("base", None)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        text = self.parser.dump(self.config, skip_none=False)
+        recipe = self.config.clone()
+        if self.command == "fit":  # or the saved config would go back into this run's folder
+            recipe["ckpt_path"] = None
+        text = self.parser.dump(recipe, skip_none=False)
         self.model.run_config = {
             key: value for key, value in yaml.safe_load(text).items() if key in SAVED_SECTIONS
         }
@@ -110,12 +113,20 @@ def parse(command: str, args: list[str]) -> CLI:
         raise
 
 
+def plainest(error: BaseException) -> InputError:
+    """A constructor's own message, where the parser has wrapped it in the types and values that it tried."""
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    return next((cause for cause in chain[::-1] if isinstance(cause, InputError)), InputError(str(error)))
+
+
 def run(command: str, args: list[str]) -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's use of it
     try:
         cli = parse(command, expand(args))
     except (MisconfigurationException, ValueError) as error:
-        raise InputError(str(error)) from None
+        raise plainest(error) from None
     model, data, resumed = cli.model, cli.datamodule, cli.config["ckpt_path"]
     assert isinstance(model, CaptioningModule)
     if resumed:
@@ -136,6 +147,8 @@ def run(command: str, args: list[str]) -> None:
         }
         try:
             getattr(cli.trainer, command)(model, datamodule=data, ckpt_path=resumed, **quiet.get(command, {}))
+        except MisconfigurationException as error:
+            raise InputError(str(error)) from None
         except SystemExit:  # stopped by a signal
             if not under_agent():  # which would count early termination as a failure, and soon give up
                 raise

@@ -1,6 +1,11 @@
 """ScanNet scans with ScanRefer, Nr3D or Sr3D captions, for Lightning."""
 
 import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Literal
@@ -201,3 +206,14 @@ def _cores() -> int:
 
 def _start_worker(_: int) -> None:
     gc.freeze()  # a collection would write to, and so copy, every page of objects that came with the fork
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
+
+
+def _obey_only_the_parent() -> None:
+    """A scheduler sends SIGTERM to all of a job's processes, but a run needs its workers until it saves."""
+    parent = multiprocessing.parent_process()
+    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+        pass
+    os._exit(0)

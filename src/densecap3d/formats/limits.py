@@ -6,6 +6,7 @@ from densecap3d.structures.errors import InputError
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_SCAN_BYTES = 2**30
+MAX_CHECKPOINT_BYTES = 8 * 2**30
 MAX_SCAN_POINTS = 10_000_000
 MAX_OBJECTS = 10_000
 MAX_CAPTION_TOKENS = 1_000

@@ -15,7 +15,7 @@ from densecap3d.models.network import Network
 from densecap3d.models.pointnet import Cloud, SetAbstraction
 from densecap3d.models.surroundings import ObjectTokens, TokenDetails
 from densecap3d.structures.batch import Groups
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Grouping
 
 ContextKind = Literal["none", "knn", "o4c", "o4c+c4o"]
@@ -54,6 +54,7 @@ class BiCAConfig:
     local_objects: int = 0
 
     def __post_init__(self) -> None:
+        require_positive(self, "context_layers", "caption_layers", "caption_hidden", "caption_length")
         if max(self.local_tokens, self.context_queries.centers) > (tokens := self.detector.interim.centers):
             raise InputError(f"local_tokens and context_queries.centers cannot exceed the {tokens} tokens")
         if self.local_objects > self.detector.queries.centers:

@@ -15,7 +15,7 @@ from densecap3d.models.pointnet import Cloud, SetAbstraction, Voting
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Detections
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive, require_rates
 from densecap3d.structures.inputs import Grouping
 
 # Below this many tokens in a radius, the CPU gathers them instead of masking all the others.
@@ -59,6 +59,10 @@ class DetrConfig:
     sizes: Literal["share", "log"] = "share"
 
     def __post_init__(self) -> None:
+        require_positive(self, "width", "heads", "encoder_hidden", "decoder_layers", "decoder_hidden")
+        require_rates(self, "dropout", "head_dropout")
+        if min(self.encoder_radii, default=0) <= 0:
+            raise InputError("encoder_radii needs one radius or more, all above 0")
         if self.width % (2 * self.heads):
             raise InputError(f"the width, {self.width}, must be a multiple of twice the {self.heads} heads")
         if not self.tokens.centers >= self.interim.centers >= self.queries.centers:

@@ -14,7 +14,7 @@ from densecap3d.models.network import Network
 from densecap3d.models.pointnet import Cloud, SetAbstraction
 from densecap3d.models.votenet import VoteNet, VoteNetConfig, VoteNetFound
 from densecap3d.structures.batch import Groups
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive, require_rates
 from densecap3d.text.vocabulary import SOS
 
 PositionKind = Literal["none", "sinusoid", "learned", "vote", "center", "box"]
@@ -53,6 +53,8 @@ class SpaCap3DConfig:
     vote_details: bool = False
 
     def __post_init__(self) -> None:
+        require_positive(self, "heads", "hidden", "decoder_layers", "caption_length")
+        require_rates(self, "dropout")
         if self.detector.width % (2 * self.heads):
             raise InputError(
                 f"the width, {self.detector.width}, must be a multiple of twice the {self.heads} heads"

@@ -44,7 +44,7 @@ class TokenDetails(nn.Module):
 
 
 class ObjectTokens(nn.Module):
-    """A token for each of the scene's likeliest boxes: its class and size, and how it relates to the object."""
+    """A token for each of the likeliest boxes: its class and size, and how it relates to the object."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from densecap3d.models.pointnet import Cloud, FeaturePropagation, SetAbstraction
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Detections
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Grouping
 
 # Scan2Cap's mean size of each class, against which the published detectors predict.
@@ -68,6 +68,7 @@ class VoteNetConfig:
     proposals: Grouping = Grouping(256, 0.3, 16)
 
     def __post_init__(self) -> None:
+        require_positive(self, "width")
         if not self.level1.centers >= self.level2.centers >= self.level3.centers >= self.level4.centers >= 3:
             raise InputError("each level must have 3 centers or more, and no more than the one before")
 

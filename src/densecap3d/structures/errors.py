@@ -3,3 +3,17 @@
 
 class InputError(ValueError):
     """A bad file or setting. The message names it, gives the cause and, where there is one, the remedy."""
+
+
+def require_positive(settings: object, *names: str) -> None:
+    """Refuse settings in which one of these attributes is 0 or less. None passes."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None and not value > 0:
+            raise InputError(f"{name} must be above 0, not {value}")
+
+
+def require_rates(settings: object, *names: str) -> None:
+    """Refuse settings in which one of these attributes is no dropout rate."""
+    for name in names:
+        if not 0 <= (value := getattr(settings, name)) < 1:
+            raise InputError(f"{name} must be from 0 to below 1, not {value}")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from densecap3d.structures.errors import require_positive
+
 MULTIVIEW_CHANNELS = 128
 
 
@@ -40,6 +42,9 @@ class Grouping:
     centers: int
     radius: float
     neighbors: int
+
+    def __post_init__(self) -> None:
+        require_positive(self, "centers", "radius", "neighbors")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor, nn
 
 from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.limits import MAX_CHECKPOINT_BYTES, check_size
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.errors import InputError
 
@@ -97,6 +98,7 @@ def is_ours(content: Any) -> bool:
 
 def load_tensors(path: Path) -> Any:
     """Read a PyTorch file onto the CPU without running code from it."""
+    check_size(path, MAX_CHECKPOINT_BYTES)
     with path.open("rb") as file:
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -105,7 +107,7 @@ def load_tensors(path: Path) -> Any:
                 "it is not a PyTorch file, or it holds objects other than tensors, whose code we do not run"
             )
         except Exception as error:  # a damaged archive fails in many ways
-            cause = f"it is empty, cut short or not a PyTorch file ({type(error).__name__})"
+            cause = f"it is cut short or not a PyTorch file ({type(error).__name__})"
     raise InputError(f"cannot read {path}: {cause}")
 
 

@@ -12,6 +12,7 @@ from densecap3d.formats.results import write_results
 from densecap3d.metrics import Evaluator, Protocol, Report, SceneResult, summarise_seeds
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.structures.batch import Batch
+from densecap3d.structures.errors import require_positive
 from densecap3d.training.callback import RunCallback
 from densecap3d.training.checkpoints import to_plain
 from densecap3d.training.module import run_seed
@@ -40,6 +41,7 @@ class Evaluation(RunCallback):
         examples: int = 0,
     ) -> None:
         self.protocol, self.beams, self.examples = protocol, beams, examples
+        require_positive(self, "beams")
         self.wants_meteor, self.blind_control = meteor, blind_control
         self.meteor: Meteor | None = None
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it scores captions

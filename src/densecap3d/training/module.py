@@ -21,7 +21,7 @@ from densecap3d.models.network import Found, Network
 from densecap3d.models.search import search
 from densecap3d.structures.batch import Batch, Groups
 from densecap3d.structures.detections import Proposals
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.text.vocabulary import Vocabulary
 from densecap3d.training.checkpoints import (
@@ -80,10 +80,9 @@ class CaptioningModule(LightningModule, ABC):
         init_captions: bool = True,
     ) -> None:
         super().__init__()
-        if points < 1:
-            raise InputError(f"points must be positive, not {points}")
         self.save_hyperparameters(ignore=["init_from", "init_captions"], logger=False)
         self.features, self.points = features, points
+        require_positive(self, "points")
         self.init_from, self.init_captions = init_from, init_captions
         self.initial: Checkpoint | None = None  # `init_from`, once it is read
         self.vocabulary: Vocabulary | None = None
@@ -254,11 +253,12 @@ class CaptioningModule(LightningModule, ABC):
             return
         self.adopt(saved)
         words = saved.info.vocabulary
-        if "optimizer_states" not in checkpoint or (self.vocabulary and not words):
-            raise InputError(
-                f"{saved.path} cannot resume this schedule: resume from the run's last.ckpt, "
-                "or start a new run from these weights with --model.init_from"
-            )
+        anew = "start a new run from its weights with --model.init_from"
+        if "optimizer_states" not in checkpoint:
+            raise InputError(f"{saved.path} cannot resume a run: use that run's last.ckpt, or {anew}")
+        if self.vocabulary and not words:
+            raise InputError(f"{saved.path} is from a run without caption phases: to add them, {anew}")
+        checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each sitting, not their sum
         self.build(Vocabulary(words) if words else None).can_caption = saved.info.captions
         load_weights(self.network, saved.weights, saved.path)
 
@@ -280,7 +280,12 @@ class CaptioningModule(LightningModule, ABC):
         else:
             terms = self.losses(batch)
             loss = self.total(terms)
-        return {"loss": loss, "terms": {name: term.detach() for name, term in terms.items()}}
+        if not loss.requires_grad:  # nothing to learn from, but other processes wait for this one's gradient
+            loss = loss + 0 * next(value for value in self.parameters() if value.requires_grad).sum()
+        return {
+            "loss": loss,
+            "terms": {name: term.detach() for name, term in {"loss": loss, **terms}.items()},
+        }
 
     def validation_step(self, batch: Batch, index: int) -> Any:
         return self.propose(batch.points, batch.groups)

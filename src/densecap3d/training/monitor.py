@@ -33,13 +33,13 @@ class StepMonitor(RunCallback):
     def __init__(self, clip: float | None) -> None:
         self.clip = clip
         self.pending: list[_Step] = []
+        self.stepped: dict[str, Tensor] = {}  # empty after a batch whose gradient is only accumulated
         self.skipped = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.parameters = [value for value in pl_module.parameters() if value.requires_grad]
         norms = [layer for layer in pl_module.modules() if isinstance(layer, nn.BatchNorm1d)]
         self.statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
-        self.norm = torch.zeros((), device=pl_module.device)
         self.sound = self._flat_statistics()
 
     on_train_epoch_start = on_train_start  # the schedule may have frozen parts or loaded other weights
@@ -50,10 +50,10 @@ class StepMonitor(RunCallback):
                 optimizer
             )  # Lightning leaves this to a fused optimiser, which is too late to clip
         gradients = [value.grad for value in self.parameters if value.grad is not None]
-        self.norm = nn.utils.get_total_norm(gradients, foreach=True)
+        norm = self.stepped["gradient_norm"] = nn.utils.get_total_norm(gradients, foreach=True)
         if self.clip is not None:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, self.norm, foreach=True)
-        failed = ~self.norm.isfinite()
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm, foreach=True)
+        failed = ~norm.isfinite()
         optimizer.found_inf = failed.float()  # makes the fused step do nothing
         if self.statistics:
             now = self._flat_statistics()
@@ -63,7 +63,8 @@ class StepMonitor(RunCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        values = {"loss": outputs["loss"], **outputs["terms"], "gradient_norm": self.norm}
+        values = outputs["terms"] | self.stepped
+        self.stepped = {}
         self.pending.append(
             _Step(batch.scene_ids, list(values), torch.stack([value.float() for value in values.values()]))
         )
@@ -74,7 +75,7 @@ class StepMonitor(RunCallback):
         self._flush()
 
     def _flat_statistics(self) -> Tensor:
-        return torch.cat(self.statistics) if self.statistics else self.norm
+        return torch.cat(self.statistics) if self.statistics else torch.empty(0)
 
     def _flush(self) -> None:
         steps, self.pending = self.pending, []
@@ -99,7 +100,8 @@ class StepMonitor(RunCallback):
 
     def _check(self, values: dict[str, float], scene_ids: list[str]) -> None:
         faulty = [name for name, value in values.items() if not math.isfinite(value)]
-        self.skipped = self.skipped + 1 if "gradient_norm" in faulty else 0
+        if "gradient_norm" in values:
+            self.skipped = self.skipped + 1 if "gradient_norm" in faulty else 0
         fault = f"{', '.join(faulty)} not finite on {', '.join(scene_ids)}"
         if self.skipped >= MOST_SKIPPED:
             raise InputError(
@@ -107,6 +109,4 @@ class StepMonitor(RunCallback):
             )
         # Overflow in the gradient alone is how the loss scale of float16 finds its level.
         if faulty and not (self.trainer.scaler and faulty == ["gradient_norm"]):
-            log.warning(
-                "%s: %s", "Step skipped" if self.skipped else "Step taken, as its gradient was finite", fault
-            )
+            log.warning("%s: %s", "Step skipped" if "gradient_norm" in faulty else "In one batch", fault)

@@ -50,6 +50,9 @@ class Phase:
             return self.detector_lr
         if epoch < self.warmup_epochs:
             return WARMUP_START + (self.lr - WARMUP_START) * epoch / self.warmup_epochs
-        progress, final = epoch / self.epochs, self.lr if self.final_lr is None else self.final_lr
+        progress, final = (
+            min(epoch / max(self.epochs, 1), 1),
+            self.lr if self.final_lr is None else self.final_lr,
+        )
         cosine = final + (self.lr - final) * (1 + math.cos(math.pi * progress)) / 2
         return cosine * 0.1 ** sum(progress >= drop for drop in self.drops)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from densecap3d.data.sampling import Epoch
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.training.callback import RunCallback
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.module import run_seed
@@ -55,11 +55,10 @@ class Schedule(RunCallback):
         clip: float | None = 0.1,
         validate_every: int = 2000,
     ) -> None:
-        if validate_every < 1:
-            raise InputError(f"validate_every must be 1 or more, not {validate_every}")
         self.phases = {"detect": detect, "mle": mle, "scst": scst}
         self.weight_decay, self.decoupled, self.clip = weight_decay, decoupled, clip
         self.validate_every = validate_every
+        require_positive(self, "clip", "validate_every")
         self.progress = Progress()
         self.best_weights: dict[str, torch.Tensor] = {}  # in the checkpoint, so that it alone resumes a run
 
@@ -84,27 +83,23 @@ class Schedule(RunCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, progress = self.module, self.progress
-        if "scst" in self.active and "mle" not in self.active and not module.can_caption:
-            raise InputError(
-                "SCST needs a trained caption head: give the MLE phase epochs, or use --model.init_from"
-            )
-        parts = sorted({*PARTS, *dict(module.network.named_children())})
-        for name, phase in self.phases.items():
-            if unknown := set(phase.frozen) - set(parts):
-                raise InputError(
-                    f"schedule.{name}.frozen names {', '.join(unknown)}; the parts are {', '.join(parts)}"
-                )
+        self._check_phases()
         if module.vocabulary:
             module.data.vocabulary = module.vocabulary
         self._plan()
-        remaining = sum(self.phases[name].epochs for name in self._phases_from(progress.phase))
-        end = progress.epochs_run + max(remaining - progress.epoch, 0)
-        trainer.fit_loop.max_epochs = (
-            end if trainer.max_epochs in (None, -1) else min(trainer.max_epochs or 0, end)
-        )
+        later = sum(self.phases[name].epochs for name in self._later_phases())
+        end = progress.epochs_run + self._epochs_left() + later
+        limit = end if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0
+        trainer.fit_loop.max_epochs = min(limit, end)
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A resumed run's file of best weights may be elsewhere, or from after the checkpoint.
+        if self.best_weights:
+            network, present = self.module.network, self._copy_weights()
+            network.load_state_dict(self.best_weights)
+            self._save_best(list(self.progress.best)[-1])
+            network.load_state_dict(present)
         if self.progress.step:  # Lightning resumes within an epoch without starting it again
             self._enter()
 
@@ -133,33 +128,57 @@ class Schedule(RunCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         progress = self.progress
-        progress.epoch, progress.step, progress.epochs_run = progress.epoch + 1, 0, progress.epochs_run + 1
+        if progress.step >= trainer.num_training_batches:  # and not cut short by a limit of steps or time
+            progress.epoch += 1
+            progress.step, progress.epochs_run = 0, progress.epochs_run + 1
         if results := self.evaluation.take_results():
             self._judge(results)
-        elif progress.epoch >= self.phases[progress.phase].epochs and progress.phase not in progress.best:
+        elif not self._epochs_left() and progress.phase not in progress.best:
             self._keep(
                 {"checkpoint": self._origin("the last weights of the phase, as nothing was validated")}
             )
         self.module.origin = self._origin("the latest weights")
         self._plan()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Report the best weights of the last phase, and beside them the final ones and every phase's."""
-        best = self.progress.best
+        best, folder = self.progress.best, self.folder
+        for results in best.values():
+            if (name := results["checkpoint"].get("file")) and not (folder / name).exists():
+                results["checkpoint"]["file"] = None  # it is in the folder that this run was moved from
         final = list(best.values())[-1] if best else {}
         self.evaluation.conclude(final | {"last": self.progress.last, "phases": best})
 
-    def _phases_from(self, name: str) -> list[str]:
+    def _check_phases(self) -> None:
+        if "scst" in self.active and "mle" not in self.active and not self.module.can_caption:
+            raise InputError(
+                "SCST needs a trained caption head: give the MLE phase epochs, or use --model.init_from"
+            )
+        parts = [part for part, _ in self.module.network.named_children()]
+        for name in self.active:
+            if unknown := set(self.phases[name].frozen) - {*PARTS, *parts}:
+                raise InputError(
+                    f"schedule.{name}.frozen names {', '.join(unknown)}; the parts are {', '.join(parts)}"
+                )
+            if not any(self._trains(name, part) for part in parts):
+                raise InputError(f"schedule.{name}.frozen leaves that phase nothing to train")
+
+    def _trains(self, name: str, part: str) -> bool:
+        return part not in self.phases[name].frozen and (name != "detect" or part == "detector")
+
+    def _later_phases(self) -> list[str]:
         names = list(self.phases)
-        return [later for later in names[names.index(name) :] if self.phases[later].epochs]
+        return [name for name in names[names.index(self.progress.phase) + 1 :] if self.phases[name].epochs]
+
+    def _epochs_left(self) -> int:
+        """In the present phase. An epoch that has begun is finished, even if the phase has been shortened."""
+        progress = self.progress
+        return max(self.phases[progress.phase].epochs - progress.epoch, int(progress.step > 0))
 
     def _plan(self) -> None:
         """Move on if the phase is over, and tell the data and the trainer about the next epoch."""
         progress = self.progress
-        if progress.epoch >= self.phases[progress.phase].epochs:
-            later = [name for name in self._phases_from(progress.phase) if name != progress.phase]
-            if not later:
-                return
+        if not self._epochs_left() and (later := self._later_phases()):
             progress.phase, progress.epoch = later[0], 0
         phase, data = self.phases[progress.phase], self.module.data
         captions = 0 if progress.phase == "detect" else phase.captions
@@ -170,7 +189,7 @@ class Schedule(RunCallback):
         before, after = (
             epochs * steps // self.validate_every for epochs in (progress.epoch, progress.epoch + 1)
         )
-        due = after > before or progress.epoch + 1 == phase.epochs
+        due = after > before or self._epochs_left() == 1
         self.trainer.check_val_every_n_epoch = 1 if due else 2**31
 
     def _enter(self) -> None:
@@ -178,7 +197,7 @@ class Schedule(RunCallback):
         module.phase = name
         module.can_caption |= name != "detect"
         for part, layers in module.network.named_children():
-            trained = part not in self.phases[name].frozen and (name != "detect" or part == "detector")
+            trained = self._trains(name, part)
             layers.train(trained).requires_grad_(trained)
         for group in self.trainer.optimizers[0].param_groups:
             group.update(
@@ -203,13 +222,18 @@ class Schedule(RunCallback):
             "chosen_by": chosen_by,
         }
 
+    def _copy_weights(self) -> dict[str, torch.Tensor]:
+        return {key: value.to("cpu", copy=True) for key, value in self.module.network.state_dict().items()}
+
     def _keep(self, results: dict[str, Any]) -> None:
-        name = f"checkpoints/best-{self.progress.phase}.ckpt"
-        self.module.origin = results["checkpoint"]
-        self.progress.best[self.progress.phase] = results | {
-            "checkpoint": results["checkpoint"] | {"file": name}
-        }
-        state = self.module.network.state_dict()
-        self.best_weights = {key: value.to("cpu", copy=True) for key, value in state.items()}
+        self.progress.best[self.progress.phase], self.best_weights = results, self._copy_weights()
+        self._save_best(self.progress.phase)
+
+    def _save_best(self, phase: str) -> None:
+        """Write the network's present weights as the best of that phase."""
+        record, name = self.progress.best[phase]["checkpoint"], f"checkpoints/best-{phase}.ckpt"
+        self.module.origin = {key: value for key, value in record.items() if key != "file"}
+        record["file"] = name
         if not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self.trainer.save_checkpoint(self.folder / name, weights_only=True)
+        self.module.origin = self._origin("the latest weights")

@@ -42,8 +42,8 @@ class SelfCritical(RunCallback):
             _, proposals = module.detection_losses(found, batch)
         rows = list({key: row for row, key in enumerate(batch.caption_keys)}.values())
         rows = [rows[index] for index in torch.randperm(len(rows))[: self.objects].tolist()]
-        if not rows:  # the other processes still wait for this one's gradient
-            return {"caption": 0 * next(value for value in network.parameters() if value.requires_grad).sum()}
+        if not rows:
+            return {"caption": batch.points.new_zeros(())}
         chosen = torch.tensor(rows).to(module.device, non_blocking=True)
         scene, proposal, counted = (column[chosen] for column in module.targets(proposals, batch))
 

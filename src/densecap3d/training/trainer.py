@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
+from densecap3d.structures.errors import InputError
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.folder import RunFolder
 from densecap3d.training.monitor import StepMonitor
@@ -23,9 +24,11 @@ DEFAULTS: dict[str, Any] = {
     "default_root_dir": "runs",
     "max_epochs": -1,  # the schedule's
     "num_sanity_val_steps": 0,
-    "enable_checkpointing": False,  # the schedule and `Saving` write them
     "use_distributed_sampler": False,  # the data module shares out the scenes itself
 }
+
+# Lightning's options that the schedule has its own setting for.
+REPLACED = {"gradient_clip_val": "clip", "val_check_interval": "validate_every"}
 
 # Lightning's advice where our callbacks and data module have seen to the matter.
 SETTLED = (
@@ -63,6 +66,7 @@ def make_trainer(
     if options.get("accelerator", "auto") == "auto" and not torch.cuda.is_available():
         options["accelerator"] = "cpu"  # and not Apple's MPS, which has no point operations
     options.setdefault("precision", device_precision(options.get("accelerator", "auto")))
+    _check(options)
     schedule = schedule or Schedule()
     ours = (
         evaluation or Evaluation(),
@@ -72,10 +76,24 @@ def make_trainer(
         Submission(),
         wandb or Tracking(),
     )
-    options["callbacks"] = [*ours, *_listed(options.get("callbacks"), Callback), saving or Saving()]
+    options["callbacks"] = [*ours, *_listed(options.get("callbacks"), Callback)]
+    if options.get("enable_checkpointing", True):
+        options["callbacks"].append(saving or Saving())
     folder = folder or RunFolder(Path(options["default_root_dir"]))
     options["logger"] = [folder, *_listed(options.get("logger"), Logger)]
     return Trainer(**options)
+
+
+def _check(options: dict[str, Any]) -> None:
+    for name, ours in REPLACED.items():
+        if name in options:
+            raise InputError(f"trainer.{name} is not used: set schedule.{ours}")
+    if str(options["precision"]) in ("bf16-true", "16-true", "64-true", "64"):
+        raise InputError(
+            f"precision {options['precision']} would not leave geometry in float32: use a mixed one"
+        )
+    if options.get("accumulate_grad_batches", 1) < 1:
+        raise InputError("trainer.accumulate_grad_batches must be 1 or more")
 
 
 def _is_no_advert(record: logging.LogRecord) -> bool:
