@@ -240,3 +240,14 @@ def test_a_shard_that_a_worker_finds_damaged_is_named(rooms, tmp_path, capsys):
     shard.write_bytes(content)
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert str(shard) in refused([*args, "--data.workers=1"], capsys)
+
+
+def test_without_validation_captions_the_boxes_are_still_scored(real_data, rooms, tmp_path):
+    data = (
+        f"--data.scans={real_data / 'scannet'}",
+        f"--data.annotations={real_data / 'captions/nr3d_1000.csv'}",
+    )
+    report = results(run([*fit_args("bica", rooms, tmp_path), *data], tmp_path))
+    assert (report["checkpoint"]["phase"], report["scenes"], report["cider@0.5"]) == ("scst", 1, None)
+    assert "no described objects" in report["missing"]["cider@0.5"]
+    assert report["map@0.5"] >= 0

@@ -1,10 +1,14 @@
 import errno
+import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from tests.tiny import refused, tiny_module
+from tests.tiny import data_args, refused, results, run, tiny_module
+
+SAMPLES = Path(__file__).parent / "samples"
 
 import densecap3d
 from densecap3d.text.vocabulary import Vocabulary
@@ -86,3 +90,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(content, tmp_path, monkeyp
         AtomicCheckpointIO().save_checkpoint(content | {"epoch": 2}, path)
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("model", ["bica", "spacap3d"])
+def test_a_stored_checkpoint_of_format_1_describes_and_resumes(model, rooms, tmp_path):
+    """Later releases must open these files, which stopped within the MLE phase. Never write them again."""
+    path, expected = (
+        SAMPLES / f"{model}-v1.ckpt",
+        json.loads((SAMPLES / "outputs-v1.json").read_text())[model],
+    )
+    loaded = densecap3d.load(path)
+    with loaded.running():
+        found, (scene,) = loaded.module.propose(torch.from_numpy(np.load(SAMPLES / "points.npy")))
+        assert loaded.module.caption(found, [range(4)]) == [expected["captions"]]
+    np.testing.assert_allclose(scene.center[:4], expected["center"], atol=1e-4)
+    resumed = results(run(["fit", "--ckpt_path", path, *data_args(rooms, tmp_path)], tmp_path))
+    assert list(resumed["phases"]) == ["detect", "mle", "scst"]

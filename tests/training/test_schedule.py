@@ -96,10 +96,11 @@ def test_learning_rates():
 
 @pytest.mark.parametrize("model", ["bica", "spacap3d"])
 def test_scst_raises_the_reward(rooms, tmp_path, model):
-    """On one batch, so that the reward moves by learning alone and not by the draw of scenes and points."""
+    """On one object, so that the reward moves by learning alone and not by the draw of scenes and points."""
     module, critic = tiny_module(model), SelfCritical()
-    fit(module, rooms, tmp_path, Schedule(mle=Phase(25, 3, 1e-2), clip=1.0), scst=critic)
+    fit(module, rooms, tmp_path, Schedule(mle=Phase(15, 3, 1e-2, captions="all"), clip=1.0), scst=critic)
     batch = next(iter(module.data.train_dataloader()))
+    batch.caption_keys = batch.caption_keys[:1]
     optimizer, rewards = torch.optim.Adam(module.eval().network.decoder.parameters(), 1e-3), []
     for _ in range(30):
         terms = critic.loss(module, batch)

@@ -142,7 +142,7 @@ class ScanDataModule(LightningDataModule):
         return self._loader("train", lambda: self._train_plan(self.epoch))
 
     def val_dataloader(self) -> DataLoader:
-        """The described validation scans, or all of them while `epoch` has no captions."""
+        """The described validation scans, or all of them if there are none or `epoch` has no captions."""
         return self._loader(
             "val", lambda: self._eval_plan("val", self.epoch is None or self.epoch.captions != 0)
         )
@@ -153,7 +153,7 @@ class ScanDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader:
         """The test scans, or the described validation scans."""
-        return self._loader("predict", lambda: self._eval_plan("predict", bool(self.references("predict"))))
+        return self._loader("predict", lambda: self._eval_plan("predict", True))
 
     def _train_plan(self, epoch: Epoch | None) -> Plan:
         if epoch is None:
@@ -168,8 +168,7 @@ class ScanDataModule(LightningDataModule):
         return Plan(draws, epoch.batch_size, *self._place(), epoch.skip)
 
     def _eval_plan(self, split: Split, described: bool) -> Plan:
-        assert self._request is not None
-        names = self.scene_ids(split, described and self._request.described)
+        names = self.scene_ids(split, described and bool(self.references(split)))
         draws = [Draw(name, number) for number in range(self.eval_seeds) for name in names]
         return Plan(draws, self.eval_batch_size, *self._place())
 
