@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 MODEL ?= bica
 BIN := .venv/bin
 
-.PHONY: install test demo bench study gpu-check
+.PHONY: install test demo bench study reproduce gpu-check
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ bench: install
 
 study: install
 	$(BIN)/python -m benchmarks.study $(ARGS)
+
+reproduce: install
+	$(BIN)/python -m benchmarks.reproduce $(ARGS)
 
 # Installs nothing, so that it runs offline: with .venv if there is one, and else with the Python at hand.
 gpu-check: PY := PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
