@@ -10,6 +10,7 @@ from tests.formats.exports import KINDS, Y_UP, export
 
 from densecap3d import InputError, read_scan
 from densecap3d.formats import surfaces
+from densecap3d.formats.mesh import read_mesh
 
 RNG = np.random.default_rng(0)
 XYZ, RGB = RNG.uniform(0, 4, (60, 3)), RNG.integers(256, size=(60, 3), dtype=np.uint8)
@@ -101,6 +102,21 @@ def test_text_as_other_programs_write_it(tmp_path, kind):
     text = path.read_bytes().replace(b"ascii 1.0\n", b"ascii 1.0\ncomment K\xfcche, one element of a flat\n")
     path.write_bytes(b"\xef\xbb\xbf" + text.replace(b"\nv ", b"\n\tv\t", 5).replace(b"\n", b" \r\n"))
     np.testing.assert_allclose(read_scan(path).xyz, XYZ, atol=1e-6)
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("float", 1), ("float", 1 / 255), ("ushort", 256)])
+def test_scannet_meshes_are_parsed_as_any_ply(tmp_path, kind, factor):
+    path = write_ply(tmp_path / "a.ply", XYZ, RGB.astype(float) * factor, kind)
+    path.write_bytes(path.read_bytes().replace(b"element", b"comment caf\xe9, element face 9\nelement"))
+    np.testing.assert_allclose(read_mesh(path)[1].astype(int), RGB, atol=1)
+
+
+def test_a_generated_room_keeps_its_vertices(rooms, tmp_path):
+    mesh = min(rooms.rglob("*.ply"))
+    (tmp_path / "room.ply").write_bytes(mesh.read_bytes())
+    scan, (xyz, rgb, _) = read_scan(tmp_path / "room.ply"), read_mesh(mesh)
+    np.testing.assert_array_equal(np.hstack([scan.xyz, scan.rgb]), np.hstack([xyz, rgb]))
+    assert scan.up.tolist() == [0, 0, 1]
 
 
 def test_unused_colour_fields_are_no_colour(tmp_path):

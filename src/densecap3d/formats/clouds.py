@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from densecap3d.formats.limits import MAX_SCAN_BYTES, MAX_SCAN_POINTS, check_count, check_size
-from densecap3d.formats.surfaces import Points, read_glb, read_obj, read_ply, to_rgb
+from densecap3d.formats.mesh import to_rgb
+from densecap3d.formats.surfaces import Points, read_glb, read_obj, read_ply
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
 

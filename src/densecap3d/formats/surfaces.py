@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from densecap3d.formats.limits import MAX_SCAN_BYTES, MAX_SCAN_POINTS, check_count, check_size
-from densecap3d.formats.mesh import vertex_normals
+from densecap3d.formats.mesh import GENERATED, parse_ply, to_rgb, vertex_normals
 from densecap3d.structures.errors import InputError
 
 SURFACE_POINTS = 200_000
@@ -32,40 +32,14 @@ class Points(NamedTuple):
     up: np.ndarray | None = None
 
 
-def to_rgb(colors: np.ndarray | None) -> np.ndarray | None:
-    """(N, 3) uint8 from colours that run to 1, to 255 or to 65,535, with or without alpha."""
-    if colors is None or colors.dtype == np.uint8:
-        return None if colors is None else np.ascontiguousarray(colors[:, :3])
-    values = np.nan_to_num(colors[:, :3].astype(np.float32), copy=False, posinf=0, neginf=0)
-    top = values.max(initial=0)
-    values *= 255 if top < 2 else 1 if top <= 256 else 1 / 257
-    return np.rint(values).clip(0, 255).astype(np.uint8)
-
-
 def read_ply(path: Path) -> Points:
     """A text or binary PLY cloud or mesh."""
-    from trimesh.exchange.ply import load_ply
-
-    beside: Any = _SideFiles(path)
-    with path.open("rb") as file:
-        header = file.read(2**16).partition(b"end_header")[0]
-        counts = {name: int(count) for name, count in re.findall(rb"(?m)^element\s+(\w+)\s+(\d+)", header)}
-        if not counts.get(b"vertex"):
-            raise InputError(f"{path}: not a PLY file with vertices")
-        check_count(path, counts[b"vertex"], MAX_SCAN_POINTS, "vertices")
-        file.seek(len(header))
-        plain = re.sub(
-            rb"(?im)^(comment(?! TextureFile)|obj_info).*\n", b"", header
-        )  # free text trips trimesh
-        content = io.BytesIO(plain + file.read())
-    if len(textures := re.findall(rb"(?i)comment TextureFile", header)) > 1:
+    beside = _SideFiles(path)
+    mesh, header = parse_ply(path, beside)
+    if header.lower().count(b"comment texturefile") > 1:
         beside.faults.append("it has several textures, which are read from OBJ and GLB files only")
-    mesh = load_ply(content, beside, fix_texture=bool(textures), skip_materials=not textures)
-    for name in ("vertex", "face"):
-        if count := counts.get(name.encode()):
-            data = mesh["metadata"]["_ply_raw"][name]["data"]
-            if len(next(iter(data.values())) if isinstance(data, dict) else data) != count:
-                raise ValueError(f"fewer {name} rows than its header says")
+    if GENERATED.encode() in header:  # coarse, but its vertices are the very points that models train on
+        return _Part.of(mesh).vertices()._replace(up=np.array([0.0, 0.0, 1.0]))
     return _points([_Part.of(mesh)], beside)
 
 
