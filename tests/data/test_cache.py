@@ -97,6 +97,20 @@ def test_damaged_files_are_rebuilt(rooms, tmp_path, reads, damage):
         assert_whole(data, rooms)
 
 
+def test_damage_that_keeps_size_and_time_is_rebuilt_once_found(rooms, tmp_path, reads):
+    data = opened(rooms, tmp_path / "cache")
+    [shard] = tmp_path.rglob(f"{SCENE}.*.h5")
+    before = shard.stat()
+    shard.write_bytes(shard.read_bytes()[::-1])
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    reads()
+    with pytest.raises(InputError, match="Run again"):
+        data.scan(SCENE)
+    data = opened(rooms, tmp_path / "cache")
+    assert reads() == [SCENE]
+    assert_whole(data, rooms)
+
+
 def test_two_at_once_build_each_scan_once(rooms, tmp_path, reads):
     processes = [
         get_context("fork").Process(target=opened, args=(rooms, tmp_path / "cache")) for _ in range(2)

@@ -1,6 +1,7 @@
 """One prepared scan as an HDF5 file that carries its own checksum."""
 
 import io
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,5 +83,10 @@ def read_checked(path: Path) -> bytes:
     with path.open("rb") as file:
         content, checksum = file.read(max(path.stat().st_size - CHECKSUM_BYTES, 0)), file.read()
     if xxh3_128_hexdigest(content).encode() != checksum:
-        raise InputError(f"{path}: this cache file is damaged. Delete it and run again to rebuild it")
+        remedy = "Run again to rebuild it"
+        try:
+            os.utime(path)  # a new time makes the next start check the file, and not trust the index
+        except OSError:
+            remedy = "Delete it and run again to rebuild it"
+        raise InputError(f"{path}: this cache file is damaged. {remedy}")
     return content
