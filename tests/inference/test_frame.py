@@ -5,7 +5,7 @@ from trimesh.creation import box
 from trimesh.sample import sample_surface
 from trimesh.transformations import rotation_matrix
 
-from densecap3d import InputError
+from densecap3d import InputError, read_scan
 from densecap3d.inference.frame import UPRIGHT, Frame, find_frame
 from densecap3d.inference.normals import estimate_normals, face_the_room
 from densecap3d.structures.scan import Scan
@@ -61,12 +61,22 @@ def test_the_room_is_found_among_strays(index, up):
         (np.eye(3), {"scale": -1}, "positive"),
         (np.eye(3), {"up": "north"}, "one of"),
         (Y_UP.T, {}, "--up y"),
+        (Y_UP.T * 0.7, {}, "--up y"),
+        (Y_UP * 0.7, {}, "--up -y"),
+        (np.diag([1, -1, -1]), {}, "--up -z"),
         (turn(0.5) @ Y_UP.T, {}, "--up y"),
     ],
 )
 def test_senseless_scans_are_refused(room, matrix, options, cause):
     with pytest.raises(InputError, match=cause):
         find_frame(Scan("room", room.xyz @ matrix), **options)
+
+
+def test_a_low_scan_in_feet_is_refused(real_data):
+    xyz = read_scan(real_data / "scannet/scans/scene0470_00").xyz
+    assert find_frame(Scan("room", xyz))[0].scale == 1
+    with pytest.raises(InputError, match=r"most furniture.*--scale"):
+        find_frame(Scan("room", xyz / 0.3048))
 
 
 def test_estimated_normals_face_the_room(room):

@@ -28,6 +28,8 @@ UPRIGHT = {
 MIN_POINTS = 100
 MAX_HEIGHT = 5.0
 """Metres. A taller scan is more likely in feet, unless its scale is stated."""
+LEVEL = 0.95
+"""A surface lies across an axis if its normal has at least this much along it."""
 POOL = 500_000
 """How many points of a larger cloud are looked at."""
 SPACING = 0.02
@@ -80,11 +82,12 @@ def find_frame(scan: Scan, up: str | None = None, scale: float | None = None) ->
     _check_width(scan.name, xyz, stated=scale is not None)
     kept = _room_rows(xyz)
     rows, xyz = rows[kept], xyz[kept]
-    normals = fit_planes(xyz[:10_000])[0]
+    xyz = xyz[:10_000]
+    normals = fit_planes(xyz)[0]
     if up is None:
         _check_up(scan.name, xyz, normals)
-    if scale is None and (height := _extent(xyz)[2]) > MAX_HEIGHT:
-        raise _not_metres(scan.name, f"{height:.3g} m high")
+    if scale is None:
+        _check_height(scan.name, xyz, normals)
 
     turned = Frame(rough.up, rough.scale, _wall_angle(normals), rough.origin)
     low, high = np.quantile(turned.to_model(scan.xyz[rows]), [FLOOR_QUANTILE, 1 - FLOOR_QUANTILE], axis=0)
@@ -102,6 +105,17 @@ def _check_width(name: str, xyz: np.ndarray, *, stated: bool) -> None:
         raise _not_metres(name, f"{width:,.4g} m across")
 
 
+def _check_height(name: str, xyz: np.ndarray, normals: np.ndarray) -> None:
+    """Refuse to assume metres in a room that is too high, or whose seats and tables are."""
+    height = _extent(xyz)[2]
+    if height > MAX_HEIGHT:
+        raise _not_metres(name, f"{height:.3g} m high")
+    level = xyz[np.abs(normals[:, 2]) > LEVEL, 2] - np.quantile(xyz[:, 2], FLOOR_QUANTILE)
+    low, high = ((level > 0.2) & (level < 1.2)).sum(), ((level > 1.2) & (level < height - 0.4)).sum()
+    if height > 3 and high > max(3 * low, 0.01 * len(xyz)):
+        raise _not_metres(name, f"{height:.3g} m high, with most furniture over 1.2 m")
+
+
 def _not_metres(name: str, size: str) -> InputError:
     return InputError(
         f"{name}: the scan would be about {size}, which makes no sense for a room. Give the metres per unit "
@@ -110,15 +124,40 @@ def _not_metres(name: str, size: str) -> InputError:
 
 
 def _check_up(name: str, xyz: np.ndarray, normals: np.ndarray) -> None:
-    """Refuse to assume that z is up in a room that is plainly lying on its side."""
+    """Refuse to assume that z is up in a room that seems to lie on its side, or upside down."""
     extent, level = _extent(xyz), (np.abs(normals) > 0.97).mean(0)
     for index, axis in ((1, "y"), (0, "x")):
         room_high = extent[index] < 3.5 < extent[2] and extent[2] > 1.3 * extent[index]
         if level[index] > 0.1 and (room_high or level[2] < 0.04):
-            raise InputError(
-                f"{name}: the floor seems to lie across {axis} and not across z. "
-                f"Say which axis points up: --up {axis}, --up -{axis} or --up z"
-            )
+            raise _not_upright(name, axis)
+    if likelier := _likelier_up(xyz, normals):
+        raise _not_upright(name, likelier)
+
+
+def _likelier_up(xyz: np.ndarray, normals: np.ndarray) -> str | None:
+    """An axis with a floor at its low end, on which the room's contents rest lower than they do along z."""
+    low, high = np.quantile(xyz, [FLOOR_QUANTILE, 1 - FLOOR_QUANTILE], axis=0)
+    at_ends = np.stack([xyz < low + 0.15, xyz > high - 0.15])
+    contents = xyz[~at_ends.any((0, 2))]
+    if len(contents) < 0.03 * len(xyz):
+        return None
+    rest = (np.median(contents, axis=0) - low) / (high - low)
+    rests = np.stack([rest, 1 - rest])  # by end and axis, as is `flat`
+    flat = (at_ends & (np.abs(normals) > LEVEL)).mean(1)
+    closed = flat.min(0) > flat.max(0) / 3  # a scan with a ceiling has its walls too
+    # Furniture is turned about the up axis, and seldom about another.
+    turned = ((np.abs(normals) < 0.15) & (np.abs(normals) < LEVEL).all(1, keepdims=True)).mean(0)
+    possible = (high - low < 3.5) & (closed <= closed[2]) & (1.3 * turned + 0.01 > turned[2])
+    for axis, end, index in (("y", 0, 1), ("-y", 1, 1), ("-z", 1, 2)):
+        if possible[index] and flat[end, index] > 0.02 and rests[end, index] < min(rest[2] - 0.02, 0.48):
+            return axis
+    return None
+
+
+def _not_upright(name: str, axis: str) -> InputError:
+    other = axis[1:] if axis.startswith("-") else f"-{axis}"
+    choices = ", ".join(dict.fromkeys(f"--up {choice}" for choice in (axis, other, "z")))
+    return InputError(f"{name}: the floor does not seem to be at low z. Say which axis points up: {choices}")
 
 
 def _room_rows(xyz: np.ndarray) -> np.ndarray:
