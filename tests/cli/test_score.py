@@ -116,6 +116,8 @@ def test_nr3d_needs_a_split_and_takes_the_protocols_tokens(folder, score, capsys
     [
         (BOXED[:3], "--scans"),
         ((*BOXED, "--out", "pred.zip"), "overwrite an input"),
+        ((*BOXED, "--out", f"boxes/{VAL[0]}_aligned_bbox.npy"), "a file of a scan"),
+        ((*BOXED, "--out", "boxes"), "not a file"),
         ((*BOXED, "--annotations", "scanrefer/ScanRefer_filtered_train.json"), "none of its scenes"),
         ((*BOXED, "--scans", "few.npz"), "few.npz: expected"),
     ],

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from densecap3d.cli.outputs import check_output
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.structures.errors import InputError
 
@@ -21,14 +22,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 AXES = ("x", "y", "z", "-x", "-y", "-z")
-SIDE_FILES = (".mtl", ".png", ".jpg", ".jpeg", ".bin", ".tsv")
-"""Endings of the files that a scan may bring with it."""
 
 
 def run(command: str, args: list[str]) -> None:
     """Describe each scan, and write the results of all that could be read."""
     options = _parse(command, args)
-    _check_outputs([*filter(None, [options.out, options.html])], [*options.scans, options.ckpt])
+    if options.out and options.html and options.out.resolve() == options.html.resolve():
+        raise InputError(f"{options.out}: --out and --html name the same file")
+    for output in filter(None, [options.out, options.html]):
+        check_output(output, [*options.scans, options.ckpt])
 
     from densecap3d.inference.model import load
 
@@ -85,19 +87,6 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
     if options.seed < 0:
         parser.error(f"--seed must be 0 or more, not {options.seed}")
     return options
-
-
-def _check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    from densecap3d.formats import clouds, scannet
-
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise InputError(f"{outputs[0]}: --out and --html name the same file")
-    endings = (*clouds.READERS, *SIDE_FILES, scannet.INFO, scannet.SEGMENTS, scannet.GROUPS)
-    for path in filter(Path.exists, outputs):
-        if not path.is_file():
-            raise InputError(f"{path}: not a file, so the results cannot replace it")
-        if any(map(path.samefile, filter(Path.exists, inputs))) or path.name.lower().endswith(endings):
-            raise InputError(f"{path}: the results would overwrite an input, or a file of a scan")
 
 
 def _names(described: Mapping[Path, "Description"]) -> dict[Path, str]:

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from densecap3d.cli.outputs import check_output
 from densecap3d.formats.annotations import annotation_files, read_annotations, references
 from densecap3d.formats.arrays import objects_from_boxes
 from densecap3d.formats.layout import find_side_file, read_split_list
@@ -42,8 +43,8 @@ def run(command: str, args: list[str]) -> None:
     options = _parser(command).parse_args(args)
     paths = [options.predictions, *filter(None, [options.baseline])]
     inputs = [*paths, *annotation_files(options.annotations), options.scans, options.split]
-    if options.out and options.out.resolve() in [path.resolve() for path in inputs if path]:
-        raise InputError(f"{options.out}: --out would overwrite an input")
+    if options.out:
+        check_output(options.out, [*filter(None, inputs)])
     files = [read_predictions(path) for path in paths]
     if len({type(predictions) for predictions in files}) > 1:
         raise InputError(
