@@ -65,9 +65,8 @@ def _load(path: Path) -> Any:
         np.dtypes.Float32DType,
         scalar,
     ]
-    with torch.serialization.safe_globals(
-        [*harmless, (scalar, "numpy.core.multiarray.scalar")]
-    ):  # NumPy 1's name
+    # A file written under NumPy 1 has another name for its scalars.
+    with torch.serialization.safe_globals([*harmless, (scalar, "numpy.core.multiarray.scalar")]):
         return load_tensors(path)
 
 

@@ -78,9 +78,8 @@ def set_losses(
     boxes = _mean_over_processes(batch.present.sum()).clamp(min=1)
 
     none = logits.shape[-1] - 1
-    labels = matched.new_full(
-        (*matched.shape[:2], logits.shape[2] + 1), none
-    )  # column 0 takes the unmatched slots
+    # Column 0 takes the unmatched slots.
+    labels = matched.new_full((*matched.shape[:2], logits.shape[2] + 1), none)
     labels = labels.scatter(2, matched + 1, batch.label.expand_as(matched))[..., 1:]
     weights = torch.where(labels == none, background, 1.0)
     entropy = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), reduction="none").view_as(weights)

@@ -46,9 +46,8 @@ class StepMonitor(RunCallback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if scaler := trainer.scaler:
-            scaler.unscale_(
-                optimizer
-            )  # Lightning leaves this to a fused optimiser, which is too late to clip
+            # Lightning leaves this to a fused optimiser, which is too late to clip.
+            scaler.unscale_(optimizer)
         gradients = [value.grad for value in self.parameters if value.grad is not None]
         norm = self.stepped["gradient_norm"] = nn.utils.get_total_norm(gradients, foreach=True)
         if self.clip is not None:
