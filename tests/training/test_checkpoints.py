@@ -8,11 +8,11 @@ import pytest
 import torch
 from tests.tiny import data_args, refused, results, run, tiny_module
 
-SAMPLES = Path(__file__).parent / "samples"
-
 import densecap3d
 from densecap3d.text.vocabulary import Vocabulary
 from densecap3d.training.checkpoints import KEY, AtomicCheckpointIO, to_plain
+
+SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.fixture
