@@ -27,7 +27,8 @@ demo/rooms/truth.json: | install
 demo: demo/rooms/truth.json
 	$(BIN)/lightning fit --config $(MODEL)-demo.yaml
 	$(BIN)/densecap3d describe $$(head -n 3 demo/rooms/scannet/scannetv2_val.txt | sed 's|^|demo/rooms/scannet/scans/|') \
-		--ckpt $$(ls -t demo/runs/*/checkpoints/best-scst.ckpt | head -n 1) --html demo/$(MODEL).html
+		--ckpt $$(ls -t demo/runs/*/checkpoints/best-scst.ckpt | head -n 1) --html demo/$(MODEL).html >/dev/null
+	@echo "Open demo/$(MODEL).html to see three held-out rooms with their captions."
 
 bench: install
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -1,6 +1,7 @@
 """The data path at ScanNet's size, on generated rooms. It needs Linux, and 15 GB of disk."""
 
 import argparse
+import json
 import multiprocessing
 import os
 import re
@@ -23,13 +24,21 @@ def private_mib(pid: int) -> float:
     return round(sum(map(int, sizes)) / 1024, 1)
 
 
-def opened(folder: Path, workers: int) -> tuple[ScanDataModule, float]:
-    data = ScanDataModule(
-        folder / "rooms/scannet", folder / "rooms/scanrefer", folder / "cache", workers=workers
-    )
+def opened(folder: Path, workers: int, captions: str = "rooms/scanrefer") -> tuple[ScanDataModule, float]:
+    data = ScanDataModule(folder / "rooms/scannet", folder / captions, folder / "cache", workers=workers)
     start = time.perf_counter()
     BiCAModule().open_data(data, ["detect", "mle"])
     return data, round(time.perf_counter() - start, 2)
+
+
+def fewer_captions(folder: Path) -> str:
+    """As many of the rooms' captions as ScanRefer has, evenly spread."""
+    (folder / "fewer").mkdir(exist_ok=True)
+    for split, count in (("train", 36_665), ("val", 9_508)):
+        name = f"ScanRefer_filtered_{split}.json"
+        records = json.loads((folder / "rooms/scanrefer" / name).read_text())
+        (folder / "fewer" / name).write_text(json.dumps(records[:: max(len(records) // count, 1)][:count]))
+    return "fewer"
 
 
 def main() -> None:
@@ -48,6 +57,10 @@ def main() -> None:
             "prepare_s": preparing,
             "open_s": opening,
         }
+        if name == "many":
+            data, results[name]["open_with_46173_captions_s"] = opened(
+                args.out / name, args.workers, fewer_captions(args.out / name)
+            )
         print(results[name], flush=True)
     for number in range(EPOCHS):
         data.epoch, start = (

@@ -8,7 +8,7 @@ import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from multiprocessing import get_context
+from multiprocessing import get_context, set_start_method
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ ROOMS = {"small": (64, 4_000), "paper": (64, 80_000), "large": (16, 800_000)}
 def measure(name: str, setting: Setting) -> list[dict[str, Any]]:
     """One group's rows. A unit is the time of a 2048 x 2048 float32 product, taken in the same process."""
     logging.disable(logging.INFO)
+    set_start_method(None, force=True)  # loader workers start as they do for users, not as this process did
     square = torch.randn(2048, 2048)
     unit = setting.time(lambda: square @ square, 0.5)
     with redirect_stdout(None):

@@ -68,15 +68,15 @@ ROWS = {
         for name in ("instance", "knn", "o4c", "o4c-c4o")
     },
     "BiCA with object tokens": Row("bica", "BiCA's detector", "mle", 4, (FROZEN,)),
-    "The same, 10 epochs": Row("bica", "BiCA's detector", "mle", 10, (FROZEN,)),
-    "10 epochs, mirrored": Row(
+    "Object tokens, 10 epochs": Row("bica", "BiCA's detector", "mle", 10, (FROZEN,)),
+    "The same, mirrored": Row(
         "bica",
         "BiCA's detector",
         "mle",
         10,
         (FROZEN, "--schedule.mle.augmentation={mirror: true, quarter_turns: false}"),
     ),
-    "10 epochs, then SCST": Row("bica", "The same, 10 epochs", "scst", 1),
+    "Object tokens, then SCST": Row("bica", "Object tokens, 10 epochs", "scst", 1),
 }
 
 
