@@ -28,7 +28,7 @@ CONFIGS = [name for name in CONFIGS if name != "wandb.yaml"]
 def trained(rooms, tmp_path_factory):
     """A run that is long enough to match some objects."""
     folder = tmp_path_factory.mktemp("trained")
-    args = [*fit_args("bica", rooms, folder, (40, 15, 1), "bica-demo"), "--evaluation.blind_control=false"]
+    args = [*fit_args("bica", rooms, folder, (150, 15, 1), "bica-demo"), "--evaluation.blind_control=false"]
     rates = "--schedule.detect.lr=1e-2", "--schedule.mle.lr=1e-2"
     return run([*args, *rates, "--model.loss.background=0.01", "--model.loss.caption=5"], folder)
 
