@@ -3,9 +3,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from pycocoevalcap.bleu.bleu import Bleu
-from pycocoevalcap.cider.cider import Cider as CocoCider
-from pycocoevalcap.rouge.rouge import Rouge
 
 from densecap3d.metrics import (
     Bleu4,
@@ -20,6 +17,11 @@ from densecap3d.metrics import (
 from densecap3d.metrics.corpus import BLEU, CIDER, ROUGE
 from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import EOS, PAD, UNK, Vocabulary
+
+# `make gpu-check` collects this file, and must run without pycocoevalcap.
+Bleu = pytest.importorskip("pycocoevalcap.bleu.bleu").Bleu
+CocoCider = pytest.importorskip("pycocoevalcap.cider.cider").Cider
+Rouge = pytest.importorskip("pycocoevalcap.rouge.rouge").Rouge
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
