@@ -4,7 +4,6 @@ import argparse
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
 import torch
@@ -13,6 +12,7 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from densecap3d import __version__
+from densecap3d.formats.results import installed_version
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.ops import backends, reference
 
@@ -47,10 +47,7 @@ def _versions() -> Iterator[tuple[str, str]]:
     yield "densecap3d", __version__
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     for name in LIBRARIES:
-        try:
-            yield name, version(name)
-        except PackageNotFoundError:
-            yield name, "not installed"
+        yield name, installed_version(name) or "not installed"
 
 
 def _gpus() -> list[torch.device]:

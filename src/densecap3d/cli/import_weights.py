@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Features
 
 
 def run(command: str, args: list[str]) -> None:
@@ -32,6 +33,6 @@ def run(command: str, args: list[str]) -> None:
     checkpoint = import_weights(given.file, given.vocabulary, given.position)
     AtomicCheckpointIO().save_checkpoint(checkpoint.content, given.out)
     info = checkpoint.info
-    features = ", ".join(["xyz", *(name for name, used in info.settings["features"].items() if used)])
+    features = Features(**info.settings["features"]).names
     output = f"captions with {len(info.vocabulary)} words" if info.vocabulary else "boxes and no captions"
     print(f"Wrote {given.out}: {info.origin['imported']}; reads {features}; gives {output}")

@@ -19,14 +19,15 @@ def write_results(path: Path, results: dict[str, Any]) -> None:
     versions = {"densecap3d": __version__, "python": platform.python_version()}
     content = results | {
         "format_version": FORMAT_VERSION,
-        "versions": versions | {name: _installed(name) for name in PACKAGES},
+        "versions": versions | {name: installed_version(name) for name in PACKAGES},
     }
     text = json.dumps(_plain(content), indent=2, allow_nan=False)
     with atomic_path(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def _installed(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
+    """A package's version, or None if it is not installed."""
     try:
         return version(package)
     except PackageNotFoundError:

@@ -17,7 +17,6 @@ from densecap3d.models.spacap3d import SpaCap3D
 from densecap3d.ops.suppression import MAX_IOU
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
 from densecap3d.structures.detections import Proposals
-from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import PAD
 
 if TYPE_CHECKING:
@@ -29,9 +28,8 @@ Fields = dict[str, Tensor]
 
 def attend(model: "Model", prepared: "Prepared", beam_size: int | None = None) -> SceneAttention:
     """What `model.describe` finds, with the weights of every attention between its boxes and its words."""
-    if beam_size is not None and beam_size < 1:
-        raise InputError(f"the beam size must be 1 or more, not {beam_size}")
     module, frame = model.module, prepared.frame
+    beams = module.beam_width(beam_size)
     with model.running():
         found, (proposals,) = module.propose(prepared.points)
         kept = proposals.kept.nonzero()[:, 0]
@@ -40,7 +38,7 @@ def attend(model: "Model", prepared: "Prepared", beam_size: int | None = None) -
         if module.can_caption and module.vocabulary and objects:
             network, vocabulary = module.network, module.vocabulary
             prompt, fields, context = _prompt(network, found, kept.to(module.device))
-            captions = search(network.decoder, prompt, beam_size or module.beams)[:, 0]
+            captions = search(network.decoder, prompt, beams)[:, 0]
             # A late guide's decoder reads one token through cross-attention, so its weight is always 1.
             if not (isinstance(network, SpaCap3D) and network.guide == "late"):
                 fields |= _rewrite(network.decoder, prompt, captions)

@@ -80,17 +80,14 @@ class Model:
         points = torch.as_tensor(points, dtype=torch.float32, device=self.module.device)
         features = self.module.inputs.features
         if points.ndim != 3 or points.shape[2] != features.channels or not points.numel():
-            names = ", ".join(["xyz", *(name for name, used in vars(features).items() if used)])
             raise InputError(
-                f"points must have shape (scenes, points, {features.channels}) with the channels {names}, "
-                f"not {tuple(points.shape)}"
+                f"points must have shape (scenes, points, {features.channels}) with the channels "
+                f"{features.names}, not {tuple(points.shape)}"
             )
         if not points.isfinite().all():
             raise InputError("points holds values that are not finite")
-        if beam_size is not None and beam_size < 1:
-            raise InputError(f"the beam size must be 1 or more, not {beam_size}")
         with self.running():
-            return self.module.describe_points(points, beam_size)
+            return self.module.describe_points(points, self.module.beam_width(beam_size))
 
     def attention(
         self,

@@ -24,6 +24,11 @@ class Features:
     height: bool = True
 
     @property
+    def names(self) -> str:
+        """The input's groups of channels in order, for a message."""
+        return ", ".join(["xyz", *(name for name, used in vars(self).items() if used)])
+
+    @property
     def channels(self) -> int:
         """The width of the input, xyz included."""
         return 3 + 3 * self.color + 3 * self.normal + MULTIVIEW_CHANNELS * self.multiview + self.height

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
 from densecap3d.training.module import CaptioningModule
+
+CallbackT = TypeVar("CallbackT", bound=Callback)
 
 
 class RunCallback(Callback):
@@ -29,6 +31,10 @@ class RunCallback(Callback):
     def writes(self) -> bool:
         """Whether this process writes the run's results."""
         return self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+
+    def sibling(self, kind: type[CallbackT]) -> CallbackT:
+        """The trainer's callback of that class."""
+        return next(item for item in self.trainer.callbacks if isinstance(item, kind))  # type: ignore[attr-defined]
 
     def log_now(self, values: Mapping[str, float]) -> None:
         """Send numbers to the loggers at the present step."""

@@ -154,7 +154,7 @@ class Evaluation(RunCallback):
                 rank_zero_info(f"A score is missing: {cause}")
         results = summary.to_json() | {"scenes": len({result.scene_id for _, _, result in scenes})}
         if self.captions:
-            results["beams"] = self.beams or self.module.beams
+            results["beams"] = self.module.beam_width(self.beams)
         return results | ({"blind_control": summarise_seeds(reports[BLIND]).scores} if self.blind else {})
 
     def _commonest_captions(self) -> dict[int, str]:

@@ -317,6 +317,12 @@ class CaptioningModule(LightningModule, ABC):
 
     # Prediction.
 
+    def beam_width(self, asked: int | None) -> int:
+        """The width that was asked for, or else the model's own."""
+        if asked is not None and asked < 1:
+            raise InputError(f"the beam size must be 1 or more, not {asked}")
+        return asked or self.beams
+
     def propose(self, points: Tensor, groups: Groups | None = None) -> tuple[Found, list[Proposals]]:
         """Detect and suppress, without captions."""
         found = self.network.detect(points, groups)
@@ -329,14 +335,13 @@ class CaptioningModule(LightningModule, ABC):
         self, found: Found, chosen: Sequence[Sequence[int]], beams: int | None = None
     ) -> list[list[str]]:
         """Captions for the chosen proposals of each scene."""
-        if beams is not None and beams < 1:
-            raise InputError(f"the beam size must be 1 or more, not {beams}")
+        beams = self.beam_width(beams)
         pairs = [(scene, proposal) for scene, proposals in enumerate(chosen) for proposal in proposals]
         if not pairs:
             return [[] for _ in chosen]
         assert self.vocabulary
         prompt = self.network.prompt(found, *torch.tensor(pairs, device=self.device).T)
-        tokens = search(self.network.decoder, prompt, beams or self.beams)[:, 0]
+        tokens = search(self.network.decoder, prompt, beams)[:, 0]
         sentences = map(self.vocabulary.decode, tokens.tolist())
         return [list(islice(sentences, len(proposals))) for proposals in chosen]
 

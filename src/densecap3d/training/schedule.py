@@ -79,7 +79,7 @@ class Schedule(RunCallback):
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
             self.module.phases = self.active
-            self.evaluation = next(item for item in trainer.callbacks if isinstance(item, Evaluation))  # type: ignore[attr-defined]
+            self.evaluation = self.sibling(Evaluation)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, progress = self.module, self.progress

@@ -94,7 +94,7 @@ class Tracking(RunCallback):
                 self.shown.setdefault(scene_id, proposals)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        report = next(item for item in trainer.callbacks if isinstance(item, Evaluation)).report  # type: ignore[attr-defined]
+        report = self.sibling(Evaluation).report
         if not self.logger or not report or trainer.sanity_checking:
             return
         rows = [row for row in report.per_object if row["threshold"] == THRESHOLD]
