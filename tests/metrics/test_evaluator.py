@@ -97,6 +97,18 @@ def test_boxes_score_without_captions_or_references():
     assert "no described objects" in both.missing["cider@0.5"]
 
 
+def test_a_size_counts_its_own_true_boxes_and_its_own_false_ones():
+    def cubed(*edges):
+        return np.array(edges, np.float32)[:, None].repeat(3, 1)
+
+    evaluator, objects = Evaluator({}, "vote2cap"), replace(cubes([0, 3, 6]), size=cubed(0.35, 1, 1))
+    # A false large box; a medium one that fits the small object; a false medium one; a true large one.
+    boxes = proposed([20, 0, 30, 3], size=torch.from_numpy(cubed(1, 0.4, 0.5, 1)))
+    report = evaluator.score([evaluator.match("s", boxes, objects)], captions=False)
+    assert report.size_ap["ap@0.5"] == pytest.approx({"small": 100, "large": 25})
+    assert summarise_seeds([report, report]).to_json()["size_ap"] == report.size_ap
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_average_precision_equals_a_walk_down_the_ranking(seed):
     described, scenes = random_scenes(4, seed)

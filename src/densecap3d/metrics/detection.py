@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from densecap3d.structures.scan import Objects
+
 THRESHOLDS = (0.25, 0.5)
+SIZES = ("small", "medium", "large")
+VOLUMES = (0.05, 0.3)  # cubic metres between those sizes, which cut ScanNet's boxes roughly in thirds
 
 
 class RankedBoxes(NamedTuple):
@@ -13,33 +17,53 @@ class RankedBoxes(NamedTuple):
 
     confidence: np.ndarray  # (Q, classes)
     correct: np.ndarray  # (thresholds, Q, classes) bool
-    truths: np.ndarray  # (classes,) how many true boxes the scene has
+    size: np.ndarray  # (thresholds, Q, classes) the index in SIZES of the true box if correct, else its own
+    truths: np.ndarray  # (sizes, classes) how many true boxes the scene has
 
 
-def rank_boxes(iou: np.ndarray, confidence: np.ndarray, label: np.ndarray) -> RankedBoxes:
-    """Judge boxes by their (Q, K) overlap with the true ones, (Q, classes) scores and the (K,) true classes.
+def rank_boxes(iou: np.ndarray, confidence: np.ndarray, edges: np.ndarray, objects: Objects) -> RankedBoxes:
+    """Judge boxes by their (Q, K) overlap with the true ones, (Q, classes) scores and (Q, 3) edges.
 
     Under each class a box claims the true box that it overlaps most, and the most confident claim is correct.
     """
+    own_size, true_size = (np.digitize(one.prod(1), VOLUMES).astype(np.int8) for one in (edges, objects.size))
     correct = np.zeros((len(THRESHOLDS), *confidence.shape), bool)
-    for index in np.unique(label):
+    size = np.broadcast_to(own_size[:, None], correct.shape).copy()
+    for index in np.unique(objects.label):
         order = np.argsort(-confidence[:, index], kind="stable")
-        overlap = iou[order][:, label == index]
+        members = objects.label == index
+        overlap = iou[order][:, members]
         claim, best = overlap.argmax(1), overlap.max(1)
         for level, threshold in enumerate(THRESHOLDS):
             close = best > threshold
-            _, first = np.unique(claim[close], return_index=True)
-            correct[level, order[close][first], index] = True
-    return RankedBoxes(confidence, correct, np.bincount(label, minlength=confidence.shape[1]))
+            claimed, first = np.unique(claim[close], return_index=True)
+            winners = level, order[close][first], index
+            correct[winners], size[winners] = True, true_size[members][claimed]
+    truths = np.zeros((len(SIZES), confidence.shape[1]), np.int64)
+    np.add.at(truths, (true_size, objects.label), 1)
+    return RankedBoxes(confidence, correct, size, truths)
 
 
-def precision_and_recall(scenes: Sequence[RankedBoxes]) -> tuple[np.ndarray, np.ndarray]:
-    """AP and final recall x 100, each (thresholds, classes). Both are NaN for a class without true boxes."""
-    confidence = np.concatenate([scene.confidence for scene in scenes])
-    correct = np.concatenate([scene.correct for scene in scenes], axis=1)
-    truths = np.sum([scene.truths for scene in scenes], axis=0)
-    truths = np.where(truths > 0, truths, np.nan)
-    correct = np.take_along_axis(correct, np.argsort(-confidence, axis=0, kind="stable")[None], axis=1)
-    precision = correct.cumsum(1) / np.arange(1, len(confidence) + 1)[:, None]
-    envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-    return 100 * (envelope * correct).sum(1) / truths, 100 * correct.sum(1) / truths
+class Ranking:
+    """The boxes of many scenes, by falling confidence under each class."""
+
+    def __init__(self, scenes: Sequence[RankedBoxes]) -> None:
+        confidence, correct, size, truths = zip(*scenes, strict=True)
+        order = np.argsort(-np.concatenate(confidence).T, kind="stable")[None]
+        self.correct, self.size = (
+            np.take_along_axis(np.concatenate(parts, 1).transpose(0, 2, 1), order, 2)
+            for parts in (correct, size)
+        )
+        self.truths = np.sum(truths, axis=0)
+
+    def precision_and_recall(self, sizes: Sequence[str] = SIZES) -> tuple[np.ndarray, np.ndarray]:
+        """AP and final recall x 100, each (thresholds, classes), leaving out boxes of other sizes.
+
+        Both are NaN for a class without true boxes.
+        """
+        wanted = np.isin(SIZES, sizes)
+        counted, truths = wanted[self.size], self.truths[wanted].sum(0)
+        correct, truths = self.correct & counted, np.where(truths > 0, truths, np.nan)
+        precision = correct.cumsum(2) / counted.cumsum(2).clip(min=1)
+        envelope = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
+        return 100 * (envelope * correct).sum(2) / truths, 100 * correct.sum(2) / truths

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from densecap3d.metrics.corpus import COUNT, METRICS, Corpus, tally_scores
-from densecap3d.metrics.detection import THRESHOLDS, precision_and_recall
+from densecap3d.metrics.detection import SIZES, THRESHOLDS, Ranking
 from densecap3d.metrics.matching import Match, Protocol, SceneResult, match_scene
 from densecap3d.metrics.meteor import Meteor, MeteorError
 from densecap3d.metrics.report import Report
@@ -77,17 +77,19 @@ class Evaluator:
                 for suffix, matched in matches.items()
             }
             report = self._score_sets(keys, found, matches)
-        precision, recall = precision_and_recall([scene.boxes for scene in scenes.values()])
-        scores, class_ap = dict(report.scores), {}
-        for (suffix, matched), *rows in zip(matches.items(), precision, recall, strict=True):
-            ap, ar = (
-                {name: float(score) for name, score in zip(CLASSES, row, strict=False) if np.isfinite(score)}
-                for row in rows
-            )
+        ranking = Ranking([scene.boxes for scene in scenes.values()])
+        precision, recall = ranking.precision_and_recall()
+        by_size = {size: ranking.precision_and_recall([size])[0] for size in SIZES}
+        scores, class_ap, size_ap = dict(report.scores), {}, {}
+        for level, (suffix, matched) in enumerate(matches.items()):
+            ap, ar = _by_class(precision[level]), _by_class(recall[level])
             means = {f"map{suffix}": fmean(ap.values() or [0]), f"ar{suffix}": fmean(ar.values() or [0])}
             scores |= means | {f"matched{suffix}": len(matched)}
             class_ap[f"ap{suffix}"] = ap
-        return replace(report, scores=scores | {"objects": len(keys)}, class_ap=class_ap)
+            size_ap[f"ap{suffix}"] = {
+                size: fmean(own.values()) for size in SIZES if (own := _by_class(by_size[size][level]))
+            }
+        return replace(report, scores=scores | {"objects": len(keys)}, class_ap=class_ap, size_ap=size_ap)
 
     def score_matched(self, captions: Mapping[ObjectKey, str]) -> Report:
         """Score captions that come matched to objects. An absent or empty caption is a miss."""
@@ -143,6 +145,11 @@ class Evaluator:
         if self._indexed is None or self._indexed[0] != keys:
             self._indexed = keys, Corpus([self.sentences[key] for key in keys])
         return self._indexed[1]
+
+
+def _by_class(row: np.ndarray) -> dict[str, float]:
+    """The scores of the classes that have one."""
+    return {name: float(score) for name, score in zip(CLASSES, row, strict=False) if np.isfinite(score)}
 
 
 def _wrap(words: str) -> str:

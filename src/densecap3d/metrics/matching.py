@@ -70,4 +70,5 @@ def match_scene(
             for threshold in THRESHOLDS if object_id in wanted else ():
                 if overlap > threshold or (protocol == "strict" and overlap == threshold):
                     matches[threshold][object_id] = Match(proposal, overlap)
-    return SceneResult(scene_id, rank_boxes(iou[ranked], confidence[ranked], objects.label), matches)
+    boxes = rank_boxes(iou[ranked], confidence[ranked], size[:, 0].numpy()[ranked], objects)
+    return SceneResult(scene_id, boxes, matches)

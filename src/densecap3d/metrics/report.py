@@ -25,6 +25,7 @@ class Report:
     per_object: list[dict[str, Any]] = field(default_factory=list)  # a row per object and threshold
     tallies: dict[str, Tensor] = field(default_factory=dict, compare=False)  # "@0.5" -> a row per scene
     per_seed: list[dict[str, float | None]] = field(default_factory=list)  # the scores behind a mean
+    size_ap: dict[str, dict[str, float]] = field(default_factory=dict)  # "ap@0.5" -> size -> mAP
 
     @property
     def spread(self) -> dict[str, float | None]:
@@ -43,6 +44,7 @@ class Report:
             "protocol": self.protocol,
             "missing": self.missing,
             "class_ap": self.class_ap,
+            "size_ap": self.size_ap,
         } | seeds
 
 
@@ -56,11 +58,17 @@ def summarise_seeds(reports: Sequence[Report]) -> Report:
         name: None if name in missing else mean(report.scores[name] or 0 for report in reports)
         for name in first.scores
     }
-    class_ap = {
-        level: {name: mean(report.class_ap[level][name] for report in reports) for name in classes}
-        for level, classes in first.class_ap.items()
+    class_ap = _mean_table([report.class_ap for report in reports])
+    size_ap = _mean_table([report.size_ap for report in reports])
+    per_seed = [report.scores for report in reports]
+    return Report(first.protocol, scores, missing, class_ap, per_seed=per_seed, size_ap=size_ap)
+
+
+def _mean_table(tables: list[dict[str, dict[str, float]]]) -> dict[str, dict[str, float]]:
+    return {
+        level: {name: mean(table[level][name] for table in tables) for name in names}
+        for level, names in tables[0].items()
     }
-    return Report(first.protocol, scores, missing, class_ap, per_seed=[report.scores for report in reports])
 
 
 def bootstrap(report: Report) -> dict[str, dict[str, float]]:
