@@ -12,7 +12,7 @@ from densecap3d.models.search import search
 from densecap3d.structures.batch import Groups
 from densecap3d.training import bica, spacap3d
 
-MODELS = pytest.mark.parametrize("model", ["bica", "spacap3d"])
+MODELS = pytest.mark.parametrize("model", ["bica", "bica-fast", "spacap3d"])
 
 
 @pytest.mark.gpu
@@ -60,6 +60,7 @@ def test_off_the_cpu_only_the_matching_reads_a_value(rooms, tmp_path, monkeypatc
     monkeypatch.setattr(
         ops, "group", lambda xyz, how: Groups(rows(2, how.centers), rows(2, how.centers, how.neighbors))
     )
+    monkeypatch.setattr(ops, "farthest_point_sample", lambda xyz, count: rows(2, count))
     monkeypatch.setattr(bica, "match", lambda logits, *_: rows(len(logits), *batch.present.shape))
     monkeypatch.setattr(spacap3d, "counted_tokens", lambda positive: rows(2, 5))
     module.total(module.losses(batch)).backward()

@@ -56,12 +56,18 @@ NETWORKS = {
         "caption_length": 16,
     },
 }
-MODULES = {"bica": BiCAModule, "spacap3d": SpaCap3DModule}
+NETWORKS["bica-fast"] = NETWORKS["bica"] | {  # wide enough for Muon
+    "detector": NETWORKS["bica"]["detector"] | {"width": 24, "sizes": "log", "foreground": 0.7},
+    "local_details": True,
+    "local_objects": 4,
+}
+MODULES = {"bica": BiCAModule, "bica-fast": BiCAModule, "spacap3d": SpaCap3DModule}
 POINTS = 512
 
 
 def tiny_module(model, **network):
-    return from_plain(MODULES[model], {"network": NETWORKS[model] | network, "points": POINTS})
+    loss = {"loss": {"overlap": 0.1}} if model == "bica-fast" else {}
+    return from_plain(MODULES[model], {"network": NETWORKS[model] | network, "points": POINTS} | loss)
 
 
 def room_data(rooms, cache, **options):
@@ -94,8 +100,7 @@ def epoch_args(*epochs):
 
 def fit_args(model, rooms, folder, epochs=(1, 1, 1), config=None):
     """Arguments of a run with four steps an epoch."""
-    fewer = {"local_objects": 4} if "bica-demo" in str(config) else {}
-    shrink = json.dumps({"network": NETWORKS[model] | fewer, "points": POINTS})
+    shrink = json.dumps({"network": NETWORKS[model], "points": POINTS})
     sizes = [f"--schedule.{name}.batch_size=3" for name in ("detect", "mle", "scst")]
     return [
         "fit",

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -28,9 +29,12 @@ CONFIGS = [name for name in CONFIGS if name != "wandb.yaml"]
 def trained(rooms, tmp_path_factory):
     """A run that is long enough to match some objects."""
     folder = tmp_path_factory.mktemp("trained")
-    args = [*fit_args("bica", rooms, folder, (150, 15, 1), "bica-demo"), "--evaluation.blind_control=false"]
+    args = [
+        *fit_args("bica-fast", rooms, folder, (60, 15, 1), "bica-demo"),
+        "--evaluation.blind_control=false",
+    ]
     rates = "--schedule.detect.lr=1e-2", "--schedule.mle.lr=1e-2"
-    return run([*args, *rates, "--model.loss.background=0.01", "--model.loss.caption=5"], folder)
+    return run([*args, *rates, "--model.loss.background=0.01"], folder)
 
 
 def test_a_run_has_its_files_and_says_how_it_was_made(trained):
@@ -117,7 +121,7 @@ def test_predict_writes_a_submission_for_unlabelled_scans(trained, rooms, tmp_pa
 def test_init_from_takes_the_weights_and_only_the_detector_if_asked(trained, rooms, tmp_path, capsys):
     source = weights(trained, "best-mle")
     args = [
-        *fit_args("bica", rooms, tmp_path, (0, 0, 1), "bica-demo"),
+        *fit_args("bica-fast", rooms, tmp_path, (0, 0, 1), "bica-demo"),
         "--model.init_from",
         trained / "checkpoints/best-mle.ckpt",
     ]
@@ -133,16 +137,34 @@ def test_a_resumed_run_takes_new_flags(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "runs/run-001")
     flags = ["--schedule.scst.epochs=2", "--schedule.scst.lr=3e-6", "--trainer.accelerator=cpu"]
     run(["fit", "--ckpt_path", folder / "checkpoints/last.ckpt", *flags], tmp_path)
-    assert logged(folder, "lr/decoder")[-2:] == [5e-5, 3e-6]
+    assert logged(folder, "lr/decoder")[-2:] == [1e-5, 3e-6]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
-    model = "spacap3d" if "spacap3d" in name else "bica"
+    model = "spacap3d" if "spacap3d" in name else "bica-fast" if "fast" in name else "bica"
     report = results(
         run([*fit_args(model, rooms, tmp_path, config=name), "--trainer.limit_train_batches=1"], tmp_path)
     )
     assert [phase["checkpoint"]["step"] for phase in report["phases"].values()] == [1, 2, 3]
+
+
+def test_a_config_builds_on_several_bases_in_order():
+    names = [Path(arg).name for arg in expand(["--config", "small/plans-fast"])]
+    assert names == ["bica.yaml", "bica-fast.yaml", "rooms.yaml", "plans.yaml", "plans-fast.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("paper", "fast"),
+    [("bica", "bica-fast"), ("small/rooms", "bica-demo"), ("small/plans", "small/plans-fast")],
+)
+def test_a_fast_recipe_takes_half_the_steps_of_each_phase(paper, fast):
+    paper, fast = (CLI("fit", expand(["--config", name])).config["schedule"] for name in (paper, fast))
+    for phase in ("detect", "mle", "scst"):
+        assert (2 * fast[phase].epochs, fast[phase].batch_size) == (
+            paper[phase].epochs,
+            paper[phase].batch_size,
+        )
 
 
 def test_configs_with_one_base_combine():
@@ -166,6 +188,9 @@ def test_configs_with_one_base_combine():
         (["--config", "bica.yaml", "--ckpt_path=nonesuch.ckpt"], "nonesuch.ckpt"),
         (["--config", "bica.yaml", "--model.network.detector.heads=0"], "error: heads must be above 0"),
         (["--config", "bica.yaml", "--model.network.detector.dropout=1"], "dropout must be from 0"),
+        (["--config", "bica.yaml", "--model.network.detector.foreground=0"], "foreground must be above 0"),
+        (["--config", "bica.yaml", "--model.loss.overlap=1"], "overlap must be from 0"),
+        (["--config", "bica.yaml", "--schedule.mle.hold=1"], "hold must be from 0"),
         (["--config", "bica.yaml", "--schedule.clip=0"], "clip must be above 0"),
         (["--config", "bica.yaml", "--trainer.gradient_clip_val=1"], "set schedule.clip"),
         (["--config", "bica.yaml", "--trainer.precision=bf16-true"], "use a mixed one"),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from densecap3d.losses.hungarian import MatchingCost, match
+from densecap3d.losses.hungarian import MatchingCost, assign, match, set_losses
 from densecap3d.ops import box_giou
 
 
@@ -48,3 +48,41 @@ def test_non_finite_proposals_are_passed_over():
 def test_more_boxes_than_proposals_leave_some_unmatched():
     predictions, batch = problem(0, proposals=2)
     assert match(*predictions, batch, MatchingCost())[0, 0].sort().values.tolist() == [-1, -1, 0, 1]
+
+
+def along_x(xs):
+    """Centres of unit cubes. A shift of d leaves an IoU of (1 - d) / (1 + d)."""
+    return torch.tensor([[[x, 0.0, 0.0] for x in xs]])
+
+
+def crowded():
+    """Two boxes and a cropped one. Proposals 0 and 1 are matched crosswise, and the others have no match."""
+    true, center = along_x([0, 5, 9]), along_x([5, 0.1, 0.5, 0.9, 9, 5.2])[None]
+    batch = SimpleNamespace(
+        center=true,
+        size=torch.ones_like(true),
+        label=torch.tensor([[2, 4, 6]]),
+        present=torch.tensor([[True, True, False]]),
+    )
+    return center, torch.ones_like(center), batch, torch.tensor([[[1, 0, -1]]])
+
+
+@pytest.mark.parametrize(
+    ("overlap", "expected"),
+    [(None, [1, 0, -1, -1, -1, -1]), (0.1, [1, 0, 0, -1, -1, 1]), (0.0, [1, 0, 0, 0, -1, 1])],
+)
+def test_proposals_without_a_match_learn_the_present_box_that_they_overlap(overlap, expected):
+    assert assign(*crowded(), overlap).flatten().tolist() == expected
+
+
+def test_a_match_outranks_a_larger_overlap():
+    center, size, batch, _ = crowded()
+    assert assign(center, size, batch, torch.tensor([[[0, 1, -1]]]), 0.1)[0, 0, :2].tolist() == [0, 1]
+
+
+def test_box_terms_are_means_over_the_assigned_proposals():
+    center, size, batch, matched = crowded()
+    logits = 100 * torch.eye(19)[[4, 2, 2, 18, 18, 4]][None, None]
+    terms = set_losses(logits, center, size, torch.ones(1, 1, 3), batch, matched, 0.25, overlap=0.1)
+    assert terms["center"] == pytest.approx((0 + 0.1 + 0.5 + 0.2) / 4)
+    assert terms["cls"] == terms["size"] == 0

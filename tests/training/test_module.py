@@ -4,7 +4,7 @@ import pytest
 import torch
 from tests.tiny import built_with_batch, tiny_module
 
-MODELS = pytest.mark.parametrize("model", ["bica", "spacap3d"])
+MODELS = pytest.mark.parametrize("model", ["bica", "bica-fast", "spacap3d"])
 
 
 def without_gradient(module):

@@ -90,6 +90,8 @@ def test_learning_rates():
     assert [cosine.rate("detector", epoch) for epoch in (0, 5, 50, 100)] == pytest.approx(
         [1e-6, 0.5, 0.55, 0.1], rel=1e-5
     )
+    held = Phase(100, lr=1.0, final_lr=0.0, hold=0.4)
+    assert [held.rate("decoder", epoch) for epoch in (0, 40, 70, 100)] == pytest.approx([1, 1, 0.5, 0])
     stepped = Phase(100, lr=1.0, drops=(0.5, 0.8))
     assert [stepped.rate("decoder", epoch) for epoch in (49, 50, 99)] == pytest.approx([1, 0.1, 0.01])
 
@@ -132,10 +134,12 @@ class Poison(Callback):
             batch.points[..., 4] = torch.nan
 
 
-@pytest.mark.parametrize("model", ["bica", "spacap3d"])
-def test_a_non_finite_step_is_named_and_leaves_no_trace(rooms, tmp_path, caplog, model):
-    poison = Poison({1})
-    run = fit(tiny_module(model), rooms, tmp_path, Schedule(mle=Phase(1, 3, 1e-3)), poison)
+@pytest.mark.parametrize(
+    ("model", "optimizer"), [("bica", "adam"), ("bica-fast", "muon"), ("spacap3d", "adam")]
+)
+def test_a_non_finite_step_is_named_and_leaves_no_trace(rooms, tmp_path, caplog, model, optimizer):
+    poison, schedule = Poison({1}), Schedule(mle=Phase(1, 3, 1e-3), optimizer=optimizer)
+    run = fit(tiny_module(model), rooms, tmp_path, schedule, poison)
     before, after, later = (
         {k: v for k, v in state.items() if v.is_floating_point()} for state in poison.states[1:]
     )

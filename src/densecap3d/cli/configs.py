@@ -24,7 +24,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 
 def with_bases(path: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
-    """The config's `base`, that one's base and so on, deepest first, and then the config itself."""
+    """The config's `base`, one or a list, after their own bases and each once; then the config itself."""
     if path.resolve() in seen:
         raise InputError(f"{path} is its own base")
     try:
@@ -33,9 +33,10 @@ def with_bases(path: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings")
-    if not (base := content.get("base")):
-        return [path]
-    return [*with_bases(find_config(str(base), path.parent), (*seen, path.resolve())), path]
+    names = content.get("base") or []
+    bases = (find_config(str(name), path.parent) for name in (names if isinstance(names, list) else [names]))
+    earlier = (one for base in bases for one in with_bases(base, (*seen, path.resolve())))
+    return [*dict.fromkeys(earlier), path]
 
 
 def options(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:

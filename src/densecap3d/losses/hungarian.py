@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, distributed
 from torch.nn import functional as F
 
-from densecap3d.ops.boxes import box_giou
+from densecap3d.ops.boxes import box_giou, box_iou
 from densecap3d.structures.batch import Batch
 
 WORST_COST = 1e6
@@ -54,6 +54,23 @@ def match(logits: Tensor, center: Tensor, size: Tensor, batch: Batch, weights: M
     return torch.from_numpy(matched).to(cost.device, non_blocking=True)
 
 
+@torch.no_grad()
+def assign(center: Tensor, size: Tensor, batch: Batch, matched: Tensor, overlap: float | None) -> Tensor:
+    """The (L, B, P) box slot that each proposal learns, or -1.
+
+    That is its match. A proposal without one learns the box that it overlaps most, at an IoU above `overlap`.
+    """
+    slots = torch.arange(matched.shape[2], device=matched.device).expand_as(matched)
+    # Column 0 takes the unmatched slots.
+    assigned = matched.new_full((*matched.shape[:2], center.shape[2] + 1), -1).scatter(2, matched + 1, slots)
+    assigned = assigned[..., 1:]
+    if overlap is None:
+        return assigned
+    iou = box_iou(center[..., None, :], size[..., None, :], batch.center[:, None], batch.size[:, None])
+    most, slot = (iou * batch.present[:, None]).max(-1)
+    return torch.where((assigned < 0) & (most > overlap), slot, assigned)
+
+
 def set_losses(
     logits: Tensor,
     center: Tensor,
@@ -62,29 +79,31 @@ def set_losses(
     batch: Batch,
     matched: Tensor,
     background: float,
+    overlap: float | None = None,
 ) -> dict[str, Tensor]:
     """The four unweighted terms, each summed over the layers.
 
     Centres and sizes are compared as shares of the (B, 1, 3) `extent`. `background` is the weight of an
-    unmatched proposal in the class term.
+    unassigned proposal in the class term. See `assign` for `overlap`.
     """
-    paired, rows = matched >= 0, matched.clamp(min=0)[..., None]
-    center, size = center.take_along_dim(rows, 2), size.take_along_dim(rows, 2)
-    per_box = {
-        "giou": 1 - box_giou(center, size, batch.center, batch.size),
-        "center": ((center - batch.center).abs() / extent).sum(-1),
-        "size": ((size - batch.size).abs() / extent).sum(-1),
+    assigned = assign(center, size, batch, matched, overlap)
+    paired, slots = assigned >= 0, assigned.clamp(min=0)
+    true_center, true_size = (
+        values[None].take_along_dim(slots[..., None], 2) for values in (batch.center, batch.size)
+    )
+    per_pair = {
+        "giou": 1 - box_giou(center, size, true_center, true_size),
+        "center": ((center - true_center).abs() / extent).sum(-1),
+        "size": ((size - true_size).abs() / extent).sum(-1),
     }
-    boxes = _mean_over_processes(batch.present.sum()).clamp(min=1)
+    # A box that got no proposal counts too, as in the authors' code.
+    pairs = _mean_over_processes(torch.maximum(paired.sum() / len(paired), batch.present.sum())).clamp(min=1)
 
-    none = logits.shape[-1] - 1
-    # Column 0 takes the unmatched slots.
-    labels = matched.new_full((*matched.shape[:2], logits.shape[2] + 1), none)
-    labels = labels.scatter(2, matched + 1, batch.label.expand_as(matched))[..., 1:]
-    weights = torch.where(labels == none, background, 1.0)
+    labels = torch.where(paired, batch.label[None].take_along_dim(slots, 2), logits.shape[-1] - 1)
+    weights = torch.where(paired, 1.0, background)
     entropy = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), reduction="none").view_as(weights)
     cls = ((entropy * weights).sum((1, 2)) / weights.sum((1, 2))).sum()
-    return {"cls": cls} | {name: (values * paired).sum() / boxes for name, values in per_box.items()}
+    return {"cls": cls} | {name: (values * paired).sum() / pairs for name, values in per_pair.items()}
 
 
 def _mean_over_processes(count: Tensor) -> Tensor:

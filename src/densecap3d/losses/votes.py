@@ -1,9 +1,12 @@
-"""The vote loss, which both detectors use."""
+"""Losses on what each seed point says of the object that it lies on."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from densecap3d.structures.batch import Batch
+
+THINNEST = 0.01  # metres added to a size, so that a flat box has a logarithm
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -20,3 +23,13 @@ def vote_loss(votes: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
     seed_slots = batch.point_box.gather(1, seed_rows) + 1
     targets = torch.take_along_dim((low + high) / 2, seed_slots[..., None], 1)
     return masked_mean((votes - targets).abs().sum(-1), seed_slots > 0)
+
+
+def guess_loss(logits: Tensor, log_size: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
+    """The cross-entropy of (B, S, classes + 1) logits plus, on objects, the L1 error of log sizes."""
+    slots = batch.point_box.gather(1, seed_rows)
+    on_object, slots = slots >= 0, slots.clamp(min=0)
+    labels = torch.where(on_object, batch.label.gather(1, slots), logits.shape[-1] - 1)
+    targets = (batch.size.take_along_dim(slots[..., None], 1) + THINNEST).log()
+    errors = (log_size - targets).abs().sum(-1)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + masked_mean(errors, on_object)

@@ -41,6 +41,8 @@ class DetrConfig:
         decoder_hidden: Its feed-forward width.
         head_dropout: Dropout in the box heads.
         sizes: A size is a share of the scene's extent, or the exponential of the head's output.
+        foreground: Add a head that guesses the class and box size of each token's object, and sample the
+            queries among only this share of the votes, those likeliest to be an object's. The paper has none.
     """
 
     width: int = 256
@@ -57,6 +59,7 @@ class DetrConfig:
     decoder_hidden: int = 256
     head_dropout: float = 0.3
     sizes: Literal["share", "log"] = "share"
+    foreground: float | None = None
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "heads", "encoder_hidden", "decoder_layers", "decoder_hidden")
@@ -67,6 +70,8 @@ class DetrConfig:
             raise InputError(f"the width, {self.width}, must be a multiple of twice the {self.heads} heads")
         if not self.tokens.centers >= self.interim.centers >= self.queries.centers:
             raise InputError("tokens, interim and queries must each have no more centers than the one before")
+        if self.foreground is not None and not 0 < self.foreground <= 1:
+            raise InputError(f"foreground must be above 0 and at most 1, not {self.foreground}")
 
 
 class Boxes(NamedTuple):
@@ -75,6 +80,13 @@ class Boxes(NamedTuple):
     logits: Tensor  # (L, B, P, classes + 1), background last
     center: Tensor  # (L, B, P, 3)
     size: Tensor  # (L, B, P, 3)
+
+
+class Guesses(NamedTuple):
+    """What S tokens say of the objects that they lie on."""
+
+    logits: Tensor  # (B, S, classes + 1), background last
+    log_size: Tensor  # (B, S, 3)
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,7 @@ class DetrFound(Voted):
     token_positions: Tensor  # (B, S, width) their Fourier embedding
     memory: Tensor  # (B, S, width) the tokens as the decoder reads them
     queries: Tensor  # (B, P, width) the decoder's output
+    guesses: Guesses | None
 
 
 class MaskedEncoder(nn.Module):
@@ -163,6 +176,7 @@ class DetrDetector(nn.Module):
         self.class_head, self.center_head, self.size_head = (
             MLP([width] * 3, outputs, dropout=config.head_dropout) for outputs in (len(CLASSES) + 1, 3, 3)
         )
+        self.token_head = MLP([width] * 2, len(CLASSES) + 1 + 3) if config.foreground else None
 
     def forward(self, points: Tensor, groups: Groups | None, every_layer: bool) -> DetrFound:
         xyz = points[..., :3].contiguous()
@@ -172,10 +186,10 @@ class DetrDetector(nn.Module):
         tokens = self.encoder(tokens)
         rows = rows[:, : tokens.xyz.shape[1]]
 
-        votes = self.voting(tokens)
-        seeds = (
-            self.gather_votes.sample(votes)[0] if self.config.sample == "votes" else self.gather_votes(votes)
-        )
+        votes, guesses = self.voting(tokens), None
+        if self.token_head:
+            guesses = Guesses(*full_precision(self.token_head(tokens.features)).tensor_split([-3], -1))
+        seeds = self.gather_votes(votes, self._query_positions(votes.xyz, guesses))
         token_positions, positions = (self._fourier((cloud.xyz - low) / extent) for cloud in (tokens, seeds))
         queries, memory = self.decoder(
             seeds.features, positions, tokens.features, token_positions, every_layer
@@ -203,7 +217,18 @@ class DetrDetector(nn.Module):
             token_positions=token_positions,
             memory=memory,
             queries=queries[-1],
+            guesses=guesses,
         )
+
+    def _query_positions(self, votes: Tensor, guesses: Guesses | None) -> Tensor:
+        config, count = self.config, self.config.queries.centers
+        if guesses and config.foreground:
+            background = guesses.logits.log_softmax(-1)[..., -1]
+            kept = max(int(config.foreground * votes.shape[1]), count)
+            votes = take(votes, background.topk(kept, largest=False).indices.sort().values)
+        if config.sample == "tokens":
+            return votes[:, :count]  # the tokens are in farthest-point order
+        return take(votes, ops.farthest_point_sample(votes, count))
 
     @torch.no_grad()
     def _fourier(self, unit_xyz: Tensor) -> Tensor:

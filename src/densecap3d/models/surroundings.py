@@ -6,7 +6,10 @@ from torch.nn import functional as F
 
 from densecap3d.models.detr import DetrFound
 from densecap3d.models.layers import MLP, gather, pick
+from densecap3d.ops.boxes import box_iou
+from densecap3d.ops.suppression import MAX_IOU
 from densecap3d.structures.classes import CLASSES
+from densecap3d.structures.detections import Detections
 
 PLACE_CHANNELS = 5
 
@@ -27,6 +30,15 @@ def places(xyz: Tensor, objects: Tensor, middle: Tensor) -> Tensor:
 
 def _middle(found: DetrFound, scene: Tensor) -> Tensor:
     return (found.low + found.extent / 2)[scene]
+
+
+@torch.no_grad()
+def _likeliest(boxes: Detections, count: int) -> Tensor:
+    """The (B, count) rows of the likeliest boxes. Those that repeat a likelier one come after all others."""
+    center, size, objectness = boxes.center, boxes.size, boxes.objectness
+    iou = box_iou(center[:, :, None], size[:, :, None], center[:, None], size[:, None])
+    repeats = ((iou > MAX_IOU) & (objectness[:, None] > objectness[:, :, None])).any(2)
+    return (objectness - repeats.float()).topk(count).indices
 
 
 class TokenDetails(nn.Module):
@@ -54,7 +66,7 @@ class ObjectTokens(nn.Module):
     def forward(self, found: DetrFound, scene: Tensor, proposal: Tensor) -> tuple[Tensor, Tensor]:
         """The (C, count, width) tokens, and the (C, count, 3) centres of their boxes."""
         boxes = found.detections
-        likeliest = boxes.objectness.topk(self.count).indices[scene]
+        likeliest = _likeliest(boxes, self.count)[scene]
         table = torch.cat([boxes.center, boxes.size, boxes.class_prob], -1).detach()
         (center, size, prob), (own_center, own_size, own_prob) = (
             pick(table, scene[:, None], rows).tensor_split([3, 6], -1)

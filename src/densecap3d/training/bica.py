@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from densecap3d.losses.hungarian import MatchingCost, match, set_losses
-from densecap3d.losses.votes import vote_loss
+from densecap3d.losses.votes import guess_loss, vote_loss
 from densecap3d.models.bica import BiCA, BiCAConfig
 from densecap3d.models.detr import DetrFound
 from densecap3d.structures.batch import Batch
+from densecap3d.structures.errors import require_rates
 from densecap3d.training.module import CaptioningModule, Terms
 
 
@@ -26,6 +27,9 @@ class BiCALoss:
         caption: The cross-entropy per token, and the SCST loss.
         background: The weight of an unmatched proposal within `cls`.
         matching: The cost that pairs proposals with boxes.
+        overlap: A proposal without a match also learns the box that it overlaps by more than this IoU.
+            Suppression removes the duplicates. The paper has none.
+        guess: The error of each token's class and size, if the detector has `foreground`.
     """
 
     vote: float = 10.0
@@ -36,6 +40,12 @@ class BiCALoss:
     caption: float = 5.0
     background: float = 0.25
     matching: MatchingCost = MatchingCost()
+    overlap: float | None = None
+    guess: float = 10.0
+
+    def __post_init__(self) -> None:
+        if self.overlap is not None:
+            require_rates(self, "overlap")
 
 
 class BiCAModule(CaptioningModule):
@@ -58,6 +68,9 @@ class BiCAModule(CaptioningModule):
         return BiCA(self.config, channels, words)
 
     def detection_losses(self, found: DetrFound, batch: Batch) -> tuple[Terms, Tensor]:
-        matched = match(*found.layers, batch, self.loss.matching)
-        terms = set_losses(*found.layers, found.extent, batch, matched, self.loss.background)
+        loss = self.loss
+        matched = match(*found.layers, batch, loss.matching)
+        terms = set_losses(*found.layers, found.extent, batch, matched, loss.background, loss.overlap)
+        if found.guesses:
+            terms["guess"] = guess_loss(*found.guesses, found.seed_rows, batch)
         return {"vote": vote_loss(found.votes, found.seed_rows, batch)} | terms, matched[-1]

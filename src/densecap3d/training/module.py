@@ -33,6 +33,7 @@ from densecap3d.training.checkpoints import (
     load_weights,
     to_plain,
 )
+from densecap3d.training.muon import Muon, hidden_matrices
 
 Terms = dict[str, Tensor]
 
@@ -93,6 +94,7 @@ class CaptioningModule(LightningModule, ABC):
         # The callbacks set these.
         self.phases: Sequence[str] = ()
         self.phase: str | None = None
+        self.optimizer_name = "adam"
         self.self_critical_loss: Callable[[CaptioningModule, Batch], Terms] | None = None
 
     # What a model defines.
@@ -256,6 +258,9 @@ class CaptioningModule(LightningModule, ABC):
         anew = "start a new run from its weights with --model.init_from"
         if "optimizer_states" not in checkpoint:
             raise InputError(f"{saved.path} cannot resume a run: use that run's last.ckpt, or {anew}")
+        groups = checkpoint["optimizer_states"][0]["param_groups"]
+        if ("muon" if any("orthogonal" in group for group in groups) else "adam") != self.optimizer_name:
+            raise InputError(f"{saved.path} is from another optimiser: to use {self.optimizer_name}, {anew}")
         if self.vocabulary and not words:
             raise InputError(f"{saved.path} is from a run without caption phases: to add them, {anew}")
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each sitting, not their sum
@@ -263,13 +268,15 @@ class CaptioningModule(LightningModule, ABC):
         load_weights(self.network, saved.weights, saved.path)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """One Adam with a group for each part of the network. The schedule sets its rates and decay."""
+        """One optimiser, with groups by part of the network. The schedule sets their rates and decay."""
         groups = [
             {"params": parameters, "part": part, "decays": decays}
             for part, module in self.network.named_children()
             for decays in (True, False)  # scalar gates do not decay
             if (parameters := [value for value in module.parameters() if (value.ndim > 0) == decays])
         ]
+        if self.optimizer_name == "muon":
+            return Muon(groups, hidden_matrices(self.network))
         return torch.optim.Adam(groups, fused=True)
 
     def training_step(self, batch: Batch, index: int) -> dict[str, Any]:

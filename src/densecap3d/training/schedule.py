@@ -1,7 +1,7 @@
 """The callback that takes one `fit` through detection, joint MLE and SCST."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ class Schedule(RunCallback):
         decoupled: AdamW's decay, or else Adam's L2 penalty.
         clip: The largest norm of the gradient; null for no limit.
         validate_every: Validate at the end of the first epoch past this many steps, and when a phase ends.
+        optimizer: Adam, or Muon for the hidden layers' matrices and Adam for the rest.
     """
 
     def __init__(
@@ -54,11 +55,14 @@ class Schedule(RunCallback):
         decoupled: bool = True,
         clip: float | None = 0.1,
         validate_every: int = 2000,
+        optimizer: Literal["adam", "muon"] = "adam",
     ) -> None:
         self.phases = {"detect": detect, "mle": mle, "scst": scst}
         self.weight_decay, self.decoupled, self.clip = weight_decay, decoupled, clip
-        self.validate_every = validate_every
+        self.validate_every, self.optimizer = validate_every, optimizer
         require_positive(self, "clip", "validate_every")
+        if optimizer not in ("adam", "muon"):
+            raise InputError(f"the optimizer is adam or muon, not {optimizer!r}")
         self.progress = Progress()
         self.best_weights: dict[str, torch.Tensor] = {}  # in the checkpoint, so that it alone resumes a run
 
@@ -78,7 +82,7 @@ class Schedule(RunCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            self.module.phases = self.active
+            self.module.phases, self.module.optimizer_name = self.active, self.optimizer
             self.evaluation = self.sibling(Evaluation)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,0 +1,17 @@
+# BiCA in half the paper's steps. docs/study.md measures each change on small models. At this size the
+# rates are the paper's, scaled as the best small rates were, and nobody has run them on ScanNet.
+base: bica.yaml
+
+model:
+  init_args:
+    network:
+      detector: {sizes: log, foreground: 0.7}
+      local_details: true
+      local_objects: 24
+    loss: {vote: 30, overlap: 0.1}
+
+schedule:
+  optimizer: muon
+  detect: {epochs: 540, lr: 2.0e-3, hold: 0.4}
+  mle: {epochs: 360, lr: 2.0e-4, hold: 0.4, detector_lr: null}
+  scst: {epochs: 90}
