@@ -1,5 +1,5 @@
-# BiCA in half the paper's steps. docs/study.md measures each change on small models. At this size the
-# rates are the paper's, scaled as the best small rates were, and nobody has run them on ScanNet.
+# BiCA in half the paper's steps. docs/study.md measures each change on small models. The rates at this size
+# are estimates from those, and we have not run them on ScanNet.
 base: bica.yaml
 
 model:
@@ -14,4 +14,4 @@ schedule:
   optimizer: muon
   detect: {epochs: 540, lr: 2.0e-3, hold: 0.4}
   mle: {epochs: 360, lr: 2.0e-4, hold: 0.4, detector_lr: null}
-  scst: {epochs: 90}
+  scst: {epochs: 90, lr: 2.0e-6}

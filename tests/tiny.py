@@ -100,7 +100,8 @@ def epoch_args(*epochs):
 
 def fit_args(model, rooms, folder, epochs=(1, 1, 1), config=None):
     """Arguments of a run with four steps an epoch."""
-    shrink = json.dumps({"network": NETWORKS[model], "points": POINTS})
+    fewer = {"local_objects": 4} if "fast" in str(config) or "bica-demo" in str(config) else {}
+    shrink = json.dumps({"network": NETWORKS[model] | fewer, "points": POINTS})
     sizes = [f"--schedule.{name}.batch_size=3" for name in ("detect", "mle", "scst")]
     return [
         "fit",

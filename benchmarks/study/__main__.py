@@ -17,7 +17,7 @@ from densecap3d.data.rooms.truth import TRUTH
 from densecap3d.data.rooms.write import write_rooms
 
 PARTS = {"train": (1000, 0), "test": (2000, 1234)}  # rooms and seed; an eighth of each is held out
-PLAN_POINTS = 8000
+PLAN_POINTS = 8000  # both parts have all floor plans: the seed changes only colours and points
 TABLES = {
     "ablations": (ABLATIONS, SECONDS | CIDER | MAP | STATEMENTS),
     "rooms": (ROOMS, STEPS | SECONDS | CIDER | MAP | BY_SIZE),

@@ -20,6 +20,10 @@ class Row(NamedTuple):
         """A row that goes on from this one's weights."""
         return Row(name, self.config, phase, args, self, self.data)
 
+    def arguments(self) -> list[str]:
+        others = (phase for phase in ("detect", "mle", "scst") if phase != self.phase)
+        return [f"--config={self.config}", *self.args, *(f"--schedule.{phase}.epochs=0" for phase in others)]
+
     def lineage(self) -> list["Row"]:
         """The rows that this one builds on, and then itself."""
         return [*(self.start.lineage() if self.start else ()), self]
@@ -79,9 +83,9 @@ INGREDIENTS = [
     for name, *args in (
         ("All of them",),
         ("Adam for Muon", "--schedule.optimizer=adam", "--schedule.detect.lr=3e-3"),
-        ("No token head", "--model.network.detector.foreground=null"),
+        ("No token head", "--model.network.detector.foreground=0"),
         ("Queries among all votes", "--model.network.detector.foreground=1"),
-        ("One proposal a box", "--model.loss.overlap=null"),
+        ("One proposal a box", "--model.loss.overlap=1"),
         ("Sizes as shares", "--model.network.detector.sizes=share"),
         ("Decay from the start", "--schedule.detect.hold=0"),
         ("Vote weight 10", "--model.loss.vote=10"),

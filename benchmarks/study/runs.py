@@ -49,17 +49,16 @@ def run(row: Row, seed: int, out: Path, captions: Path | None) -> None:
     def best(of: Row) -> Path:
         return max(of.folder(out, seed).glob(f"run-*/checkpoints/best-{of.phase}.ckpt"))
 
-    args = [f"--config={row.config}", *row.args, f"--seed_everything={seed}"]
-    args += [f"--schedule.{phase}.epochs=0" for phase in ("detect", "mle", "scst") if phase != row.phase]
+    args = [*row.arguments(), f"--seed_everything={seed}"]
     args += [f"--model.init_from={best(row.start)}"] if row.start else []
-    args += [f"--ckpt_path={path}" for path in folder.glob("run-*/checkpoints/last.ckpt")]
+    resume = [f"--ckpt_path={path}" for path in folder.glob("run-*/checkpoints/last.ckpt")]
     start = time.process_time()
-    steps = launch("fit", "train", *args).trainer.global_step
-    cost = {"steps": steps, "seconds": time.process_time() - start}
+    steps = launch("fit", "train", *args, *resume).trainer.global_step
+    cost = {"steps": steps, "seconds": None if resume else time.process_time() - start}
     report = launch("validate", "test", f"--ckpt_path={best(row)}").config_init["evaluation"].report
     statements = judge(report, out / row.data / "test") if row.data == "rooms" else {}
     write_results(folder / JUDGED, report.to_json() | cost | {"statements": statements})
-    print(f"{row.data}, {row.name}, seed {seed}: {cost['seconds']:.0f} s", flush=True)
+    print(f"{row.data}, {row.name}, seed {seed} is done", flush=True)
 
 
 def judge(report: Report, folder: Path) -> dict[str, dict[str, float]]:

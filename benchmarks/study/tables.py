@@ -28,7 +28,8 @@ def _score(name: str, runs: Runs) -> str:
 
 
 def _cost(name: str, runs: Runs) -> str:
-    return f"{fmean(one[name] for one in runs):,.0f}"
+    known = [one[name] for one in runs if one[name] is not None]  # a resumed run has no time
+    return f"{fmean(known):,.0f}" if known else ""
 
 
 def _size(size: str, runs: Runs) -> str:

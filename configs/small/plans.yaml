@@ -12,5 +12,13 @@ model:
       caption_length: 32
       local_tokens: 16
 
+data:
+  scans: plans/scannet  # densecap3d synth plans --layouts ... --points 8000
+  annotations: data/scanrefer
+  cache: cache
+
 schedule:
   detect: {epochs: 12}
+
+trainer:
+  default_root_dir: runs

@@ -142,16 +142,26 @@ def test_a_resumed_run_takes_new_flags(trained, tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
-    model = "spacap3d" if "spacap3d" in name else "bica-fast" if "fast" in name else "bica"
+    model = "spacap3d" if "spacap3d" in name else "bica"
     report = results(
         run([*fit_args(model, rooms, tmp_path, config=name), "--trainer.limit_train_batches=1"], tmp_path)
     )
     assert [phase["checkpoint"]["step"] for phase in report["phases"].values()] == [1, 2, 3]
 
 
-def test_a_config_builds_on_several_bases_in_order():
-    names = [Path(arg).name for arg in expand(["--config", "small/plans-fast"])]
-    assert names == ["bica.yaml", "bica-fast.yaml", "rooms.yaml", "plans.yaml", "plans-fast.yaml"]
+def test_a_config_builds_on_each_of_several_bases_once_wherever_it_lies(tmp_path):
+    for config in ("small/plans-fast", shutil.copytree(SHIPPED, tmp_path / "copy") / "small/plans-fast.yaml"):
+        names = [Path(arg).name for arg in expand(["--config=bica", f"--config={config}"])]
+        assert names == ["bica.yaml", "bica-fast.yaml", "rooms.yaml", "plans.yaml", "plans-fast.yaml"]
+
+
+def test_a_detector_with_other_heads_is_refused_with_the_settings_that_fit(rooms, tmp_path, capsys):
+    paper = fit_args("bica", rooms, tmp_path, (1, 0, 0))
+    start = f"--model.init_from={run(paper, tmp_path) / 'checkpoints/best-detect.ckpt'}"
+    assert "has other box heads" in refused([*paper, start, "--model.network.detector.sizes=log"], capsys)
+    fast = [*fit_args("bica", rooms, tmp_path, (0, 1, 0), "bica-fast"), start]
+    remedy = refused(fast, capsys).split(" set ")[1].replace(" and ", " ").split()
+    assert list(results(run([*fast, *remedy], tmp_path))["phases"]) == ["mle"]
 
 
 @pytest.mark.parametrize(
@@ -188,9 +198,10 @@ def test_configs_with_one_base_combine():
         (["--config", "bica.yaml", "--ckpt_path=nonesuch.ckpt"], "nonesuch.ckpt"),
         (["--config", "bica.yaml", "--model.network.detector.heads=0"], "error: heads must be above 0"),
         (["--config", "bica.yaml", "--model.network.detector.dropout=1"], "dropout must be from 0"),
-        (["--config", "bica.yaml", "--model.network.detector.foreground=0"], "foreground must be above 0"),
-        (["--config", "bica.yaml", "--model.loss.overlap=1"], "overlap must be from 0"),
+        (["--config", "bica.yaml", "--model.network.detector.foreground=2"], "foreground must be from 0"),
+        (["--config", "bica.yaml", "--model.loss.overlap=-1"], "overlap must be from 0"),
         (["--config", "bica.yaml", "--schedule.mle.hold=1"], "hold must be from 0"),
+        (["--config", "bica-fast.yaml", "--schedule.decoupled=false"], "muon has no L2 penalty"),
         (["--config", "bica.yaml", "--schedule.clip=0"], "clip must be above 0"),
         (["--config", "bica.yaml", "--trainer.gradient_clip_val=1"], "set schedule.clip"),
         (["--config", "bica.yaml", "--trainer.precision=bf16-true"], "use a mixed one"),

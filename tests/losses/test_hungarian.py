@@ -69,7 +69,7 @@ def crowded():
 
 @pytest.mark.parametrize(
     ("overlap", "expected"),
-    [(None, [1, 0, -1, -1, -1, -1]), (0.1, [1, 0, 0, -1, -1, 1]), (0.0, [1, 0, 0, 0, -1, 1])],
+    [(1.0, [1, 0, -1, -1, -1, -1]), (0.1, [1, 0, 0, -1, -1, 1]), (0.0, [1, 0, 0, 0, -1, 1])],
 )
 def test_proposals_without_a_match_learn_the_present_box_that_they_overlap(overlap, expected):
     assert assign(*crowded(), overlap).flatten().tolist() == expected

@@ -20,11 +20,13 @@ def find_config(name: str, beside: Path = Path()) -> Path:
         if path.is_file():
             return path
     shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.yaml")))
-    raise InputError(f"there is no config {name}; the shipped ones are {shipped}, and those in ablations/")
+    raise InputError(
+        f"there is no config {name}; the shipped ones are {shipped}, and those in ablations/ and small/"
+    )
 
 
 def with_bases(path: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
-    """The config's `base`, one or a list, after their own bases and each once; then the config itself."""
+    """The config's `base`, one or a list, each after its own bases; and then the config itself."""
     if path.resolve() in seen:
         raise InputError(f"{path} is its own base")
     try:
@@ -35,8 +37,7 @@ def with_bases(path: Path, seen: tuple[Path, ...] = ()) -> list[Path]:
         raise InputError(f"{path} holds no settings")
     names = content.get("base") or []
     bases = (find_config(str(name), path.parent) for name in (names if isinstance(names, list) else [names]))
-    earlier = (one for base in bases for one in with_bases(base, (*seen, path.resolve())))
-    return [*dict.fromkeys(earlier), path]
+    return [*(one for base in bases for one in with_bases(base, (*seen, path.resolve()))), path]
 
 
 def options(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -55,16 +56,20 @@ def options(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
 def expand(args: Sequence[str]) -> list[str]:
     """Arguments for the parser: configs as paths, and Python's `None` as YAML's.
 
-    A config comes after its bases. Those that were read before are left out, so that configs with one base
-    combine.
+    A config comes after its bases. Those whose text was read before, under whatever path, are left out, so
+    that configs with one base combine.
     """
     expanded: list[str] = []
+    read: set[bytes] = set()
     for name, value in options(args):
         if value is None:
             expanded.append(name)
         elif name in ("-c", "--config"):
-            *bases, own = (f"--config={path}" for path in with_bases(find_config(value)))
-            expanded += [*(base for base in bases if base not in expanded), own]
+            own = find_config(value)
+            for path in with_bases(own):
+                if path is own or path.read_bytes() not in read:
+                    expanded.append(f"--config={path}")
+                    read.add(path.read_bytes())
         else:
             expanded.append(f"{name}={_as_yaml(value)}")
     return expanded

@@ -55,7 +55,7 @@ def match(logits: Tensor, center: Tensor, size: Tensor, batch: Batch, weights: M
 
 
 @torch.no_grad()
-def assign(center: Tensor, size: Tensor, batch: Batch, matched: Tensor, overlap: float | None) -> Tensor:
+def assign(center: Tensor, size: Tensor, batch: Batch, matched: Tensor, overlap: float) -> Tensor:
     """The (L, B, P) box slot that each proposal learns, or -1.
 
     That is its match. A proposal without one learns the box that it overlaps most, at an IoU above `overlap`.
@@ -64,7 +64,7 @@ def assign(center: Tensor, size: Tensor, batch: Batch, matched: Tensor, overlap:
     # Column 0 takes the unmatched slots.
     assigned = matched.new_full((*matched.shape[:2], center.shape[2] + 1), -1).scatter(2, matched + 1, slots)
     assigned = assigned[..., 1:]
-    if overlap is None:
+    if overlap >= 1:
         return assigned
     iou = box_iou(center[..., None, :], size[..., None, :], batch.center[:, None], batch.size[:, None])
     most, slot = (iou * batch.present[:, None]).max(-1)
@@ -79,7 +79,7 @@ def set_losses(
     batch: Batch,
     matched: Tensor,
     background: float,
-    overlap: float | None = None,
+    overlap: float = 1.0,
 ) -> dict[str, Tensor]:
     """The four unweighted terms, each summed over the layers.
 

@@ -41,8 +41,8 @@ class DetrConfig:
         decoder_hidden: Its feed-forward width.
         head_dropout: Dropout in the box heads.
         sizes: A size is a share of the scene's extent, or the exponential of the head's output.
-        foreground: Add a head that guesses the class and box size of each token's object, and sample the
-            queries among only this share of the votes, those likeliest to be an object's. The paper has none.
+        foreground: Above 0, a head guesses the class and box size of each token's object, and the queries are
+            sampled among only this share of the votes, those likeliest to be an object's.
     """
 
     width: int = 256
@@ -59,7 +59,7 @@ class DetrConfig:
     decoder_hidden: int = 256
     head_dropout: float = 0.3
     sizes: Literal["share", "log"] = "share"
-    foreground: float | None = None
+    foreground: float = 0.0
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "heads", "encoder_hidden", "decoder_layers", "decoder_hidden")
@@ -70,8 +70,8 @@ class DetrConfig:
             raise InputError(f"the width, {self.width}, must be a multiple of twice the {self.heads} heads")
         if not self.tokens.centers >= self.interim.centers >= self.queries.centers:
             raise InputError("tokens, interim and queries must each have no more centers than the one before")
-        if self.foreground is not None and not 0 < self.foreground <= 1:
-            raise InputError(f"foreground must be above 0 and at most 1, not {self.foreground}")
+        if not 0 <= self.foreground <= 1:
+            raise InputError(f"foreground must be from 0 to 1, not {self.foreground}")
 
 
 class Boxes(NamedTuple):
@@ -222,7 +222,7 @@ class DetrDetector(nn.Module):
 
     def _query_positions(self, votes: Tensor, guesses: Guesses | None) -> Tensor:
         config, count = self.config, self.config.queries.centers
-        if guesses and config.foreground:
+        if guesses:
             background = guesses.logits.log_softmax(-1)[..., -1]
             kept = max(int(config.foreground * votes.shape[1]), count)
             votes = take(votes, background.topk(kept, largest=False).indices.sort().values)

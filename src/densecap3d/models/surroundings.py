@@ -34,7 +34,11 @@ def _middle(found: DetrFound, scene: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _likeliest(boxes: Detections, count: int) -> Tensor:
-    """The (B, count) rows of the likeliest boxes. Those that repeat a likelier one come after all others."""
+    """The (B, count) rows of the likeliest boxes.
+
+    One that repeats a likelier box comes after all others, even under another class: that is mostly the same
+    object, and would take the place of a real one.
+    """
     center, size, objectness = boxes.center, boxes.size, boxes.objectness
     iou = box_iou(center[:, :, None], size[:, :, None], center[:, None], size[:, None])
     repeats = ((iou > MAX_IOU) & (objectness[:, None] > objectness[:, :, None])).any(2)

@@ -13,7 +13,7 @@ def require_positive(settings: object, *names: str) -> None:
 
 
 def require_rates(settings: object, *names: str) -> None:
-    """Refuse settings in which one of these attributes is no dropout rate."""
+    """Refuse settings in which one of these attributes is not from 0 to below 1."""
     for name in names:
         if not 0 <= (value := getattr(settings, name)) < 1:
             raise InputError(f"{name} must be from 0 to below 1, not {value}")

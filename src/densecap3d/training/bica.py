@@ -10,7 +10,8 @@ from densecap3d.losses.votes import guess_loss, vote_loss
 from densecap3d.models.bica import BiCA, BiCAConfig
 from densecap3d.models.detr import DetrFound
 from densecap3d.structures.batch import Batch
-from densecap3d.structures.errors import require_rates
+from densecap3d.structures.errors import InputError
+from densecap3d.training.checkpoints import Checkpoint
 from densecap3d.training.module import CaptioningModule, Terms
 
 
@@ -28,7 +29,7 @@ class BiCALoss:
         background: The weight of an unmatched proposal within `cls`.
         matching: The cost that pairs proposals with boxes.
         overlap: A proposal without a match also learns the box that it overlaps by more than this IoU.
-            Suppression removes the duplicates. The paper has none.
+            Suppression removes the duplicates. At 1, none does.
         guess: The error of each token's class and size, if the detector has `foreground`.
     """
 
@@ -40,12 +41,12 @@ class BiCALoss:
     caption: float = 5.0
     background: float = 0.25
     matching: MatchingCost = MatchingCost()
-    overlap: float | None = None
+    overlap: float = 1.0
     guess: float = 10.0
 
     def __post_init__(self) -> None:
-        if self.overlap is not None:
-            require_rates(self, "overlap")
+        if not 0 <= self.overlap <= 1:
+            raise InputError(f"overlap must be from 0 to 1, not {self.overlap}")
 
 
 class BiCAModule(CaptioningModule):
@@ -66,6 +67,17 @@ class BiCAModule(CaptioningModule):
 
     def build_network(self, channels: int, words: int) -> BiCA:
         return BiCA(self.config, channels, words)
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Also refuse a detector whose heads differ from this one's."""
+        super().adopt(checkpoint)
+        own, saved = self.config.detector, checkpoint.info.settings["network"]["detector"]
+        sizes, foreground, flag = saved["sizes"], saved.get("foreground", 0), "--model.network.detector"
+        if (own.sizes, bool(own.foreground)) != (sizes, bool(foreground)):
+            raise InputError(
+                f"{checkpoint.path} has other box heads: to use them, set {flag}.sizes {sizes} "
+                f"and {flag}.foreground {foreground}"
+            )
 
     def detection_losses(self, found: DetrFound, batch: Batch) -> tuple[Terms, Tensor]:
         loss = self.loss

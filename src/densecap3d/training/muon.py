@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-NARROWEST = 24  # a layer with fewer inputs or outputs reads raw channels, or is a head's last
+NARROWEST = 24  # leaves to Adam the layers that read a few raw channels, or write a few scores
 
 
 def hidden_matrices(network: nn.Module) -> set[Tensor]:

@@ -63,6 +63,8 @@ class Schedule(RunCallback):
         require_positive(self, "clip", "validate_every")
         if optimizer not in ("adam", "muon"):
             raise InputError(f"the optimizer is adam or muon, not {optimizer!r}")
+        if optimizer == "muon" and not decoupled:
+            raise InputError("muon has no L2 penalty: set schedule.decoupled to true")
         self.progress = Progress()
         self.best_weights: dict[str, torch.Tensor] = {}  # in the checkpoint, so that it alone resumes a run
 
