@@ -7,7 +7,7 @@ model:
 
 schedule:
   detect: {epochs: 2, lr: 1.2e-2}
-  mle: {epochs: 4, lr: 3.0e-3}
+  mle: {epochs: 4, lr: 3.0e-3, detector_lr: null}
   scst: {epochs: 1, lr: 1.0e-5}
 
 evaluation:

@@ -13,5 +13,5 @@ model:
 schedule:
   optimizer: muon
   detect: {epochs: 540, lr: 2.0e-3, hold: 0.4}
-  mle: {epochs: 360, lr: 2.0e-4, hold: 0.4, detector_lr: null}
+  mle: {epochs: 360, lr: 2.0e-4, hold: 0.4}
   scst: {epochs: 90, lr: 2.0e-6}

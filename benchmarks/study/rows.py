@@ -78,7 +78,7 @@ PLANS = [
     *_recipe("Paper's recipe", "small/plans", "plans"),
     *_recipe("Fast recipe", "small/plans-fast", "plans"),
 ]
-PLANS.append(PLANS[3].then("Fast recipe, MLE, detector at 1e-6", "mle", "--schedule.mle.detector_lr=1e-6"))
+PLANS.append(PLANS[3].then("Fast recipe, MLE, one rate for all", "mle", "--schedule.mle.detector_lr=null"))
 INGREDIENTS = [
     Row(name, "small/plans-fast", "detect", ("--schedule.detect.epochs=2", *args), data="plans")
     for name, *args in (
