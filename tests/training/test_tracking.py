@@ -139,6 +139,7 @@ def test_a_trial_that_is_stopped_early_has_not_failed(rooms, tmp_path, server, m
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setenv("WANDB_RUN_ID", "trial")
     handlers = {kind: signal.getsignal(kind) for kind in (signal.SIGTERM, signal.SIGINT)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     try:
         run([*fit_args("bica", rooms, tmp_path), *NO_MEDIA, *stop_at(1, number)], tmp_path)
     finally:
