@@ -40,8 +40,10 @@ reproduce: install
 	$(BIN)/python -m benchmarks.reproduce $(ARGS)
 
 # Installs nothing, so that it runs offline: with .venv if there is one, and else with the Python at hand.
-gpu-check: PY := PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: PY := PYTHONPATH=build/gpu-check $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
+	rm -rf build/gpu-check && mkdir -p build/gpu-check
+	cp -R src/densecap3d build/gpu-check && cp -R configs build/gpu-check/densecap3d
 	$(PY) -c "import torch; torch.cuda.is_available() or exit('gpu-check needs a CUDA device')"
 	$(PY) -m pytest -m gpu $$(grep -rl --include "*.py" mark.gpu tests)
 	$(PY) -m benchmarks.run --device cuda --profile --only 'points|(step|inference) (bica|spacap3d)' $(ARGS)
