@@ -8,8 +8,8 @@ from tests.viz.samples import VARIANTS, room_path, untrained
 from torch.nn import functional as F
 
 from densecap3d import InputError, read_scan
+from densecap3d.geometry.frame import Frame
 from densecap3d.inference.attention import attend
-from densecap3d.inference.frame import Frame
 from densecap3d.models.attention import Attention, Recordable
 
 FIELDS = {

@@ -4,10 +4,9 @@ import numpy as np
 
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import MULTIVIEW_CHANNELS, Features
-from densecap3d.structures.scan import Scan
+from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
 
 MEAN_RGB = (109.8, 97.2, 83.8)
-FLOOR_QUANTILE = 0.0099
 
 
 def sample_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from densecap3d import ops
-from densecap3d.inference.frame import Frame
+from densecap3d.geometry.frame import Frame
 from densecap3d.models.attention import recording
 from densecap3d.models.language import CaptionDecoder, Prompt
 from densecap3d.models.network import Found, Network

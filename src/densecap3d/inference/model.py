@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densecap3d.data.features import FLOOR_QUANTILE, point_features, sample_rows
+from densecap3d.data.features import point_features, sample_rows
 from densecap3d.formats import arrays
 from densecap3d.formats.scans import read_scan
-from densecap3d.inference.frame import Frame, find_frame
-from densecap3d.inference.normals import estimate_normals, face_the_room
+from densecap3d.geometry.frame import Frame, find_frame
+from densecap3d.geometry.normals import estimate_normals, face_the_room
 from densecap3d.inference.published import open_weights
 from densecap3d.structures.attention import SceneAttention
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import DescribedObject, Description, Proposals
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import Scan
+from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
 from densecap3d.training import CaptioningModule
 from densecap3d.training.trainer import device_precision
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+FLOOR_QUANTILE = 0.0099
+"""The share of a scan's points that lie under its floor."""
+
 ObjectKey = tuple[str, int]
 """Scene id and object id."""
 

@@ -10,10 +10,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from densecap3d.data.features import FLOOR_QUANTILE
-from densecap3d.inference.normals import fit_planes
+from densecap3d.geometry.normals import fit_planes
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import Scan
+from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
 
 UPRIGHT = {
     "z": ((1, 0, 0), (0, 1, 0), (0, 0, 1)),

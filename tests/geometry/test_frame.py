@@ -6,8 +6,8 @@ from trimesh.sample import sample_surface
 from trimesh.transformations import rotation_matrix
 
 from densecap3d import InputError, read_scan
-from densecap3d.inference.frame import UPRIGHT, Frame, find_frame
-from densecap3d.inference.normals import estimate_normals, face_the_room
+from densecap3d.geometry.frame import UPRIGHT, Frame, find_frame
+from densecap3d.geometry.normals import estimate_normals, face_the_room
 from densecap3d.structures.scan import Scan
 
 FAR = np.array([500_000, 5_400_000, 300])

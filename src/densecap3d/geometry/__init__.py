@@ -1,0 +1,1 @@
+"""The pose and the normals of a scan, from its points alone."""
