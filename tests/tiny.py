@@ -15,6 +15,8 @@ from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
 from densecap3d.training import BiCAModule, SpaCap3DModule
 from densecap3d.training.checkpoints import from_plain
+from densecap3d.training.evaluation import Evaluation
+from densecap3d.training.trainer import make_trainer
 
 
 def grouping(centers, radius):
@@ -81,6 +83,15 @@ def built_with_batch(module, rooms, cache, augmentation=Augmentation()):
     data.epoch = Epoch(0, 2, augmentation, "per_object")
     torch.manual_seed(0)
     return module.build(data.vocabulary), next(iter(data.train_dataloader()))
+
+
+def fit(module, rooms, folder, schedule, *callbacks, evaluation=None, **options):
+    options = {"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": folder} | options
+    trainer = make_trainer(
+        schedule, evaluation or Evaluation(meteor=False), callbacks=list(callbacks), **options
+    )
+    trainer.fit(module, datamodule=room_data(rooms, folder / "cache"))
+    return max(folder.glob("run-*"))
 
 
 def data_args(rooms, folder):

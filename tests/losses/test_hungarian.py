@@ -86,3 +86,17 @@ def test_box_terms_are_means_over_the_assigned_proposals():
     terms = set_losses(logits, center, size, torch.ones(1, 1, 3), batch, matched, 0.25, overlap=0.1)
     assert terms["center"] == pytest.approx((0 + 0.1 + 0.5 + 0.2) / 4)
     assert terms["cls"] == terms["size"] == 0
+
+
+def test_box_terms_are_divided_by_the_mean_box_count_of_the_processes(monkeypatch):
+    center, size, batch, matched = crowded()
+
+    def center_term():
+        logits = torch.zeros(1, 1, 6, 19)
+        return set_losses(logits, center, size, torch.ones(1, 1, 3), batch, matched, 0.25)["center"]
+
+    assert center_term() == pytest.approx(0.1 / 2)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda count: count.add_(6))  # the other's boxes
+    assert center_term() == pytest.approx(0.1 / 4)

@@ -4,13 +4,12 @@ from collections import defaultdict
 import pytest
 import torch
 from lightning.pytorch import Callback
-from tests.tiny import logged, results, room_data, tiny_module, weights
+from tests.tiny import fit, logged, results, tiny_module, weights
 
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.phases import Phase
 from densecap3d.training.schedule import Schedule
 from densecap3d.training.scst import SelfCritical
-from densecap3d.training.trainer import make_trainer
 
 FROZEN = ("detector", "context")
 
@@ -44,15 +43,6 @@ class Scripted(Evaluation):
     def take_results(self):
         self.calls = getattr(self, "calls", 0) + 1
         return super().take_results() | dict.fromkeys(("map@0.5", "cider@0.5"), 100 - self.calls)
-
-
-def fit(module, rooms, folder, schedule, *callbacks, evaluation=None, **options):
-    options = {"accelerator": "cpu", "enable_progress_bar": False, "default_root_dir": folder} | options
-    trainer = make_trainer(
-        schedule, evaluation or Evaluation(meteor=False), callbacks=list(callbacks), **options
-    )
-    trainer.fit(module, datamodule=room_data(rooms, folder / "cache"))
-    return max(folder.glob("run-*"))
 
 
 @pytest.mark.parametrize(
