@@ -5,12 +5,14 @@ import shutil
 from dataclasses import fields
 
 import numpy as np
+import pytest
 import torch
 
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.formats.mesh import read_mesh, vertex_normals
 from densecap3d.formats.scans import read_scan
 from densecap3d.structures.classes import CLASS_OF_NYU40
+from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features, Inputs
 
 INPUTS = Inputs(512, Features())
@@ -61,12 +63,20 @@ def opened(
     described=True,
     undescribed=True,
     seed=0,
+    trained=None,
     **options,
 ):
     options = {"scans": root / "scannet", "annotations": root / "scanrefer", "workers": 0} | options
     data = ScanDataModule(cache=cache, **options)
-    data.open(inputs, splits, undescribed=undescribed, described=described, seed=seed)
+    data.open(inputs, splits, undescribed=undescribed, described=described, seed=seed, classes=trained)
     return data
+
+
+def refusal(*args, **options):
+    """The message with which `opened` fails."""
+    with pytest.raises(InputError) as error:
+        opened(*args, **options)
+    return str(error.value)
 
 
 def assert_same_scan(scan, expected, atol=0):

@@ -1,7 +1,11 @@
 import errno
+import fcntl
+import json
+import logging
 import os
 import shutil
 import signal
+import threading
 import time
 from multiprocessing import get_context
 from pathlib import Path
@@ -9,6 +13,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from filelock import FileLock
 from tests.data.copies import SCENE, assert_same_scan, copy_rooms, edit_json, opened, scan_file
 
 from densecap3d.data import cache as cache_module
@@ -18,6 +23,7 @@ from densecap3d.formats.scannet import GROUPS, INFO, LABEL_MAP, MESH
 from densecap3d.formats.scans import read_scan
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features, Inputs
+from densecap3d.structures.scan import Scan
 
 
 @pytest.fixture
@@ -86,7 +92,7 @@ def test_kept_points_are_seeded_and_follow_the_input(rooms, tmp_path, monkeypatc
 def test_damaged_files_are_rebuilt(rooms, tmp_path, reads, damage):
     data = opened(rooms, tmp_path / "cache")
     [shard] = tmp_path.rglob(f"{SCENE}.*.h5")
-    for path, redone in [(shard, [SCENE]), (shard.with_name("index"), [])]:
+    for path, redone in [(shard, [SCENE]), (shard.with_name(cache_module.INDEXES[-1]), [])]:
         reads()
         path.write_bytes(damage(path.read_bytes()))
         if path == shard:
@@ -142,6 +148,71 @@ def test_killed_build_is_taken_up(rooms, tmp_path, reads):
     assert_whole(data, rooms)
 
 
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_killed_builds_lock_does_not_block(rooms, tmp_path, monkeypatch, reads, code):
+    def flock(*args):
+        raise OSError(code, os.strerror(code))
+
+    def no_waiting(message, *args):
+        raise AssertionError(message % args)
+
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/lock").write_text("1\nanother-host\n")
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(cache_module.log, "info", no_waiting)
+    assert_whole(opened(rooms, tmp_path), rooms)
+    assert (tmp_path / "v1" / cache_module.INDEXES[-1]).exists()
+
+
+def test_a_wait_names_the_lock(rooms, tmp_path, caplog):
+    (tmp_path / "v1").mkdir()
+    build = threading.Thread(target=opened, args=(rooms, tmp_path))
+    with caplog.at_level(logging.INFO, cache_module.log.name), FileLock(tmp_path / "v1/lock"):
+        build.start()
+        while build.is_alive() and "Waiting" not in caplog.text:
+            build.join(0.05)
+        assert not list(tmp_path.rglob("*.h5"))
+    build.join()
+    assert str(tmp_path / "v1/lock") in caplog.text
+
+
+def test_first_index_is_used(rooms, tmp_path, monkeypatch):
+    first = opened(rooms, tmp_path)
+    old, new = (tmp_path / "v1" / name for name in cache_module.INDEXES)
+    rows = {key: row[:6] for key, row in json.loads(shards.read_checked(new)).items()}
+    shards.write_checked(old, json.dumps(rows).encode())
+    new.unlink()
+    monkeypatch.delattr(cache_module.ShardCache, "prepare")
+    assert opened(rooms, tmp_path).fingerprints == first.fingerprints
+
+
+def test_shard_names_and_fingerprint_are_those_of_the_first_release(tmp_path):
+    arrays = {
+        "aligned_vert": np.arange(24.0).reshape(4, 6),
+        "ins_label": np.array([1, 0, 0, 0], np.uint32),
+        "aligned_bbox": np.array([[0, 1, 2, 1, 1, 1, 5, 0.0]]),
+    }
+    for ending, array in arrays.items():
+        np.save(tmp_path / f"a_{ending}.npy", array)
+    (tmp_path / "train.json").write_text('[{"scene_id": "a", "object_id": 0, "token": ["chair"]}]')
+    options = {"scans": tmp_path, "annotations": tmp_path / "train.json", "splits": ["train"]}
+    data = opened(tmp_path, tmp_path, inputs=Inputs(4, Features(normal=False)), **options)
+    assert [path.name for path in tmp_path.rglob("*.h5")] == ["a.d226a2a4940ba14555b222c033a8981f.h5"]
+    assert data.fingerprint == "e3401c63811070896f41956f0378c5a5"
+
+
+def test_each_splits_fingerprint_follows_only_its_own_data(rooms, tmp_path):
+    first = opened(rooms, tmp_path / "cache").fingerprints
+    root = copy_rooms(rooms, tmp_path)
+    moved = opened(root, tmp_path / "other", inputs=Inputs(60_000, Features()), splits=["val"])
+    assert moved.fingerprints == {"val": first["val"]} and first["val"] != first["train"]
+    edit_json(scan_file(root, GROUPS), lambda file: file["segGroups"].pop())
+    changed = opened(root, tmp_path / "cache").fingerprints
+    assert changed["val"] == first["val"] and changed["train"] != first["train"]
+    edit_json(root / "scanrefer/ScanRefer_filtered_val.json", list.pop)
+    assert opened(root, tmp_path / "cache").fingerprints["val"] != first["val"]
+
+
 def test_parallel_build(rooms, tmp_path, monkeypatch):
     monkeypatch.setattr(cache_module, "SCANS_PER_WORKER", 1)
     assert_whole(opened(rooms, tmp_path / "cache", workers=2), rooms)
@@ -179,7 +250,7 @@ def test_read_only_cache(rooms, tmp_path, monkeypatch):
 
 def test_stored_shard_opens():
     path = Path(__file__).parent / "samples/shard-v1.h5"
-    scan, rows, source_points = shards.read_shard(path)
+    scan, rows, source_points, *_ = shards.read_shard(path)
     assert (scan.name, source_points, rows.tolist()) == ("sample", 6, [0, 2, 5])
     assert scan.xyz.tolist() == [[0, 0.25, 0.5], [1.5, 1.75, 2], [3.75, 4, 4.25]]
     assert scan.rgb.tolist() == [[0, 10, 20], [60, 70, 80], [150, 160, 170]]
@@ -195,9 +266,9 @@ def test_stored_shard_opens():
         assert file.attrs["format"] == 1
 
 
-def test_newer_shard_is_refused(rooms, tmp_path, monkeypatch):
+def test_newer_shard_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shards, "FORMAT", shards.FORMAT + 1)
-        shards.write_shard(tmp_path / "new.h5", read_scan(scan_file(rooms, MESH).parent), np.arange(3))
+        shards.write_shard(tmp_path / "new.h5", shards.Shard(Scan("a", np.eye(3)), np.arange(3), 3))
     with pytest.raises(InputError, match=r"new\.h5.*newer"):
         shards.read_shard(tmp_path / "new.h5")

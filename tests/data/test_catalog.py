@@ -3,13 +3,23 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from tests.data.copies import SCENE, VAL_SCENE, copy_rooms, edit_json, export_arrays, opened, scan_file
+from tests.data.copies import (
+    SCENE,
+    VAL_SCENE,
+    copy_rooms,
+    edit_json,
+    export_arrays,
+    opened,
+    refusal,
+    scan_file,
+)
+from xxhash import xxh3_128_hexdigest
 
+from densecap3d.data.multiview import RUN_ROWS, RUNS, UNLIKE, neighbor_contrast
 from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.scannet import GROUPS, INFO, LABEL_MAP, MESH, SEGMENTS
 from densecap3d.formats.scans import read_scan
-from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features, Inputs
 
 MULTIVIEW = Inputs(512, Features(color=False, multiview=True))
@@ -21,9 +31,7 @@ def root(rooms, tmp_path):
 
 
 def report(root, **options):
-    with pytest.raises(InputError) as error:
-        opened(root, root / "cache", **options)
-    return str(error.value)
+    return refusal(root, root / "cache", **options)
 
 
 def write_multiview(path, root):
@@ -160,3 +168,40 @@ def test_multiview_that_cannot_belong_is_refused(root):
     assert f"{SCENE} has float32 (50, 128)" in message and f"no features for {VAL_SCENE}" in message
     path.write_bytes(path.read_bytes()[:9999])
     assert "features.hdf5: cut short" in report(root, inputs=MULTIVIEW, multiview=path)
+
+
+@pytest.mark.parametrize("kept", [600, 50_000])
+def test_multiview_of_another_export_is_refused(root, monkeypatch, kept):
+    monkeypatch.setattr("densecap3d.data.catalog.KEPT_POINTS", kept)
+    path = write_multiview(root / "features.hdf5", root)
+    opened(root, root / "cache", inputs=MULTIVIEW, multiview=path)
+    with h5py.File(path, "a") as file:
+        file[SCENE][:] = np.random.default_rng(0).permutation(file[SCENE][()])
+    for _ in range(2):  # the second time, the cache knows the other scans
+        message = report(root, inputs=MULTIVIEW, multiview=path)
+        assert f"points of {SCENE} have unrelated features" in message and message.count("  - ") == 1
+
+
+@pytest.mark.parametrize("stored_in_shard", [True, False])
+def test_multiview_with_a_hash_of_its_points(root, monkeypatch, stored_in_shard):
+    monkeypatch.setattr("densecap3d.data.catalog.KEPT_POINTS", 600)
+    if not stored_in_shard:
+        monkeypatch.setattr("densecap3d.data.prepare.hash_points", lambda xyz: None)
+    path = write_multiview(root / "features.hdf5", root)
+    with h5py.File(path, "a") as file:
+        for name, order in [(SCENE, 1), (VAL_SCENE, -1)]:
+            xyz = read_scan(root / "scannet/scans" / name).xyz
+            file[name].attrs["points_xxh3"] = xxh3_128_hexdigest(xyz[::order].tobytes())
+        file[SCENE][:] = np.random.default_rng(0).random(file[SCENE].shape)
+    message = report(root, inputs=MULTIVIEW, multiview=path)
+    assert f"{VAL_SCENE} were computed for other points" in message and message.count("  - ") == 1
+
+
+def test_real_features_are_told_from_shuffled_ones(real_data):
+    golden, rng = np.load(real_data / "golden/multiview.npz"), np.random.default_rng(0)
+    xyz = np.load(real_data / "frames_scan/scene0378_00_aligned_vert.npy")[golden["rows"], :3]
+    for _ in range(10):
+        rows = rng.permutation(len(xyz))[: RUNS * RUN_ROWS]
+        features = golden["pooled"][rows]
+        assert neighbor_contrast(xyz[rows], features) < UNLIKE
+        assert neighbor_contrast(xyz[rows], rng.permutation(features)) > UNLIKE

@@ -65,13 +65,17 @@ def test_arrays_give_the_raw_scan_with_aligned_normals(root, tmp_path):
         assert_same_scan(read_scan(path), read(root), atol=1e-4)
     (folder / f"{SCENE}_vert.npy").unlink()
     assert read_scan(folder / f"{SCENE}_aligned_vert.npy").normals is None
+    (folder / f"{SCENE}_ins_label.npy").unlink()
+    assert read_scan(folder / f"{SCENE}_aligned_vert.npy").aligned
+    assert not read_scan(scan_file(root, MESH)).aligned
 
 
 def test_objects_from_each_layout(root, tmp_path):
     folder = export_arrays(root, tmp_path / "boxes")
     for path in folder.glob("*[tl].npy"):
         path.unlink()
-    for place in (root / "scannet", root / "scannet/scans", folder):
+    np.savez(tmp_path / "boxes.npz", **{SCENE: np.load(folder / f"{SCENE}_aligned_bbox.npy"), "bad": [1]})
+    for place in (root / "scannet", root / "scannet/scans", folder, tmp_path / "boxes.npz"):
         np.testing.assert_array_equal(read_objects(place, [SCENE])[SCENE].size, read(root).objects.size)
         with pytest.raises(InputError, match="lacks 1 of 2 scans, such as scene9_9"):
             read_objects(place, [SCENE, "scene9_9"])
@@ -80,10 +84,11 @@ def test_objects_from_each_layout(root, tmp_path):
 def test_points_without_labels(root):
     labelled = read(root)
     (root / "scannet" / LABEL_MAP).unlink()
-    assert read(root).objects is None
+    assert read(root).objects is None and read(root).aligned and labelled.aligned
     np.testing.assert_array_equal(read(root).xyz, labelled.xyz)
     scan_file(root, INFO).write_text("sceneType = Test\n")
     assert read(root).xyz.min() == 0  # left in the scan's own frame
+    assert not read(root).aligned
 
 
 def test_text_files_as_people_save_them(root):

@@ -28,6 +28,7 @@ def run(command: str, args: list[str]) -> None:
         help=f"vertices a room, roughly (default: {POINTS})",
     )
     add("--layouts", type=Path, metavar="PATH", help="furnish true boxes: an .npz, or a scannet_data folder")
+    add("--colors", type=Path, metavar="FILE", help="an .npz with the real colours of those boxes")
     options = parser.parse_args(args)
 
     console = Console(stderr=True)

@@ -1,168 +1,154 @@
 """Finding, checking and caching all the data of a run before it starts."""
 
 import logging
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from densecap3d.data import report as problem
-from densecap3d.data.cache import KEPT_POINTS, Cache, Entry, Source, digest, stamp_source
+from densecap3d.data.cache import KEPT_POINTS, Entry, ShardCache, digest
+from densecap3d.data.classes import are_classes, check_classes
+from densecap3d.data.folder import PlainFolder, is_plain_folder
 from densecap3d.data.multiview import FILE_NAME, check_multiview
-from densecap3d.data.report import Report
-from densecap3d.data.splits import LABELLED, Splits
-from densecap3d.formats.annotations import Tokens, references
+from densecap3d.data.report import Problems
+from densecap3d.data.request import ANNOTATIONS, SCANS, Request
+from densecap3d.data.scannet import ScanNet
+from densecap3d.data.source import LABELLED, Source
+from densecap3d.data.splits import Splits
 from densecap3d.formats.layout import Layout
-from densecap3d.structures.inputs import Features, Inputs
-from densecap3d.structures.scan import Annotation, References
+from densecap3d.structures.classes import CLASSES, OTHERS, SCANNET200
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Features
+from densecap3d.structures.scan import References
 
 log = logging.getLogger(__name__)
-
-Split = Literal["train", "val", "predict"]
-
-
-@dataclass(frozen=True)
-class Request:
-    """Where the data is, and what a run needs of it. See `ScanDataModule` for the fields."""
-
-    scans: Path
-    annotations: Path | None
-    cache: Path
-    multiview: Path | None
-    tokens: Tokens
-    predict_split: Literal["test", "val"] | None
-    inputs: Inputs
-    splits: frozenset[Split]
-    described: bool
-    undescribed: bool
 
 
 @dataclass(frozen=True)
 class Catalog:
     """Data that passed every check."""
 
+    classes: tuple[str, ...]
     scene_ids: dict[str, list[str]]  # per opened split, sorted
     references: dict[str, References]  # of "train" and "val", opened or not, and of "predict"
     shard_folder: Path
     shards: dict[str, str]  # each scan's file name
     multiview: Path | None  # None unless the input has those channels
     fingerprint: str
+    fingerprints: dict[str, str]  # per opened split
 
 
 def open_catalog(request: Request, workers: int) -> Catalog:
     """Check everything and build what the cache lacks; or raise one `InputError` with all that is wrong."""
-    report, features, layout = Report(), request.inputs.features, None
-    with report.catch(problem.NO_SCANNET):
-        layout = Layout(request.scans, prefer_arrays=features.multiview)
-    splits = Splits(request.scans, request.annotations, report)
-    origins = _resolve_splits(request, layout, splits)
-    if layout is None:
-        report.raise_if_any(request.cache / "problems.txt")
-    assert layout is not None
+    problems, features = Problems(), request.inputs.features
+    source, multiview = _find_source(request, problems)
+    splits = Splits(source, request, problems)
+    labelled = splits.labelled
+    names = source.present(splits.wanted, labelled, problems)
+    classes = request.chosen_classes(source)
+    if not problems:  # or the source may not know all its classes
+        check_classes(source, request, problems)
+        problems.raise_if_any(request.cache / "problems.txt")
 
-    wanted = {name: file for origin in origins.values() for name, file in splits.scans[origin].items()}
-    labelled = {name for origin in origins.values() if origin != "test" for name in splits.scans[origin]}
-    _check_presence(layout, wanted, splits.unplaced, report)
-    sources = [stamp_source(layout.scans[name]) for name in sorted(wanted.keys() & layout.scans.keys())]
-    sources = [
-        source for source in sources if _has_files(source, source.files.name in labelled, features, report)
-    ]
-    label_map = None
-    if layout.raw and labelled:
-        with report.catch(problem.BROKEN if layout.label_map_path else problem.MISSING_FILES):
-            label_map = layout.label_map
-        if label_map is None:
-            sources = []
-
-    cache = Cache(request.cache, label_map, max(KEPT_POINTS, request.inputs.points))
+    cache = ShardCache(request.cache, source, classes, max(KEPT_POINTS, request.inputs.points))
     entries: dict[str, Entry] = {}
-    with report.catch(problem.NO_CACHE):
-        entries, errors = cache.update(sources, workers)
-        report.add(problem.BROKEN, *errors)
+    with problems.catch(problem.NO_CACHE):
+        entries, errors = cache.update(names, workers)
+        problems.add(problem.BROKEN, *errors)
+    _leave_out_unlisted(entries, splits)
+    if not problems:  # they explain an empty split better
+        splits.check_filled()
+    if not problems and not classes:
+        problems.add(problem.EMPTY, "no scan has an object, so there are no classes")
     for name, entry in entries.items():
-        _check_entry(name, entry, name in labelled, features, report)
-    for origin in sorted(set(origins.values()) - {"test"}):
-        _check_captions(splits.captions[origin], entries, report)
-    multiview, multiview_hashes = None, {}
-    if features.multiview:
-        multiview = request.multiview or layout.array_folder / FILE_NAME
-        counts = {name: entry.source_points for name, entry in entries.items()}
-        multiview_hashes = check_multiview(multiview, counts, report)
-    report.raise_if_any(request.cache / "problems.txt")
+        _check_entry(name, entry, name in labelled, features, problems)
+    for origin in sorted(set(splits.origins.values())):
+        _check_captions(splits.references[origin], entries, problems)
+    multiview_hashes = check_multiview(multiview, cache, entries, problems) if multiview else {}
+    problems.raise_if_any(request.cache / "problems.txt")
+    if request.classes not in (None, SCANNET200, CLASSES) and "train" in splits.origins:
+        _warn_of_unused(classes, [entries[name] for name in splits.scans["train"]])
 
-    scene_ids = {split: sorted(splits.scans[origin]) for split, origin in origins.items()}
-    described = {split: references(splits.captions[split]) for split in LABELLED}
-    described["predict"] = described.get(origins.get("predict", "test"), {})
+    scene_ids = {split: sorted(splits.scans[origin]) for split, origin in splits.origins.items()}
+    described: dict[str, References] = {split: splits.references[split] for split in LABELLED}
+    described["predict"] = splits.references[splits.origins.get("predict", "test")]
     shards = {name: entry.shard for name, entry in entries.items()}
-    captions = {split: sorted(described[split].items()) for split in origins}
+    captions = {split: sorted(described[split].items()) for split in scene_ids}
     fingerprint = digest([scene_ids, shards, captions, multiview_hashes])
-    return Catalog(scene_ids, described, cache.folder, shards, multiview, fingerprint)
-
-
-def _resolve_splits(request: Request, layout: Layout | None, splits: Splits) -> dict[str, str]:
-    """Fill `splits`, and say which of "train", "val" and "test" each requested split stands for."""
-    origins: dict[str, str] = {split: split for split in sorted(request.splits)}
-    if "predict" in origins:
-        if layout is not None:
-            splits.find_test_scans(layout)
-        origins["predict"] = request.predict_split or ("test" if splits.scans["test"] else "val")
-    if wanted := [split for split in LABELLED if split in origins.values()]:
-        splits.find_labelled_scans(
-            wanted, request.tokens, described=request.described, undescribed=request.undescribed
+    fingerprints = {
+        split: digest(
+            [[(entries[name].content, multiview_hashes.get(name)) for name in ids], captions[split]]
         )
-    if splits.report.problems:  # they explain an empty split better
-        return origins
-    for split, origin in origins.items():
-        lacking = "scans" if not splits.scans[origin] else None
-        if request.described and origin != "test" and not splits.captions[origin]:
-            lacking = "captions"
-        if lacking and split == "val" and "train" in origins:
-            log.warning("The validation split has no %s, so it will not be scored", lacking)
-        elif lacking:
-            where = request.annotations if lacking == "captions" else request.scans
-            splits.report.add(problem.EMPTY, f"{where}: no {lacking} in the {origin} split")
-        elif split == "predict":
-            log.info("Predicting on the %s split", origin)
-    return origins
+        for split, ids in scene_ids.items()
+    }
+    return Catalog(classes, scene_ids, described, cache.folder, shards, multiview, fingerprint, fingerprints)
 
 
-def _check_presence(layout: Layout, wanted: dict[str, Path], unplaced: set[str], report: Report) -> None:
-    if missing := sorted(wanted.keys() - layout.scans.keys()):
-        report.add(
-            problem.MISSING_SCANS,
-            f"{layout.root} has {len(wanted) - len(missing):,} of the {len(wanted):,} scans needed",
-            *(f"{name}, asked for by {wanted[name]}" for name in missing),
+def _find_source(request: Request, problems: Problems) -> tuple[Source, Path | None]:
+    """The source, and its multiview file if the input needs one. Refuses settings that it would ignore."""
+    needs_multiview = request.inputs.features.multiview
+    annotated = request.annotations not in (None, ANNOTATIONS)
+    if (source := request.source) is not None:
+        name = type(source).__name__
+        if not are_classes(getattr(source, "classes", ())) or isinstance(source.classes, str | set):
+            raise InputError(f"data.source: {name}.classes must be a sequence of different names")
+        if annotated or request.scans != SCANS:
+            setting, default = ("annotations", "null") if annotated else ("scans", SCANS)
+            raise InputError(
+                f"data.{setting} is set, but data.source ({name}) brings its own. "
+                f"Remove it, or give --data.{setting} {default}"
+            )
+        if needs_multiview and request.multiview is None:
+            raise InputError("the model takes multiview features: set data.multiview to their file")
+        return source, request.multiview if needs_multiview else None
+
+    layout, absent = None, ""
+    try:
+        layout = Layout(request.scans, prefer_arrays=needs_multiview)
+    except (InputError, OSError) as error:
+        absent = str(error)
+    if is_plain_folder(request.scans, holds_scannet=layout is not None):
+        if annotated:
+            raise InputError(
+                f"data.annotations is set, but the captions of the plain folder {request.scans} are in its "
+                "JSON files. Remove it, or give --data.annotations null"
+            )
+        if needs_multiview or request.multiview:
+            raise InputError(f"{request.scans}: a plain folder cannot have multiview features")
+        return PlainFolder(request.scans, problems), None
+    if layout is None:
+        problems.add(problem.NO_SCANNET, absent)
+    multiview = request.multiview or layout.array_folder / FILE_NAME if layout and needs_multiview else None
+    return ScanNet(layout, request, problems), multiview
+
+
+def _leave_out_unlisted(entries: dict[str, Entry], splits: Splits) -> None:
+    if dropped := {name: entry.dropped for name, entry in entries.items() if entry.dropped}:
+        log.warning(
+            '%d objects and their %d captions are left out: neither their class nor "others" is listed',
+            *(sum(map(len, dropped.values())), splits.drop_captions(dropped)),
         )
-    if unplaced - layout.scans.keys():
-        report.add(
-            problem.NO_LISTS,
-            f"{layout.root} has {len(unplaced & layout.scans.keys()):,} of the {len(unplaced):,} described "
-            "scans. Lists of only the scans that you have leave the other captions out",
-        )
 
 
-def _has_files(source: Source, labelled: bool, features: Features, report: Report) -> bool:
-    files = source.files
-    needed = (True, labelled if files.raw else features.normal, labelled, labelled)
-    states = zip(files.endings, needed, source.stamps, strict=True)
-    missing = [str(files.path(ending)) for ending, is_needed, stamp in states if is_needed and not stamp]
-    report.add(problem.MISSING_FILES, *missing)
-    return not missing
+def _warn_of_unused(classes: tuple[str, ...], training: list[Entry]) -> None:
+    used = {label for entry in training for label in entry.labels}
+    if unused := [name for label, name in enumerate(classes) if label not in used and name != OTHERS]:
+        log.warning("No training object has the class %s", ", ".join(map(repr, unused)))
 
 
-def _check_entry(name: str, entry: Entry, labelled: bool, features: Features, report: Report) -> None:
+def _check_entry(name: str, entry: Entry, labelled: bool, features: Features, problems: Problems) -> None:
     if features.color and not entry.has_color:
-        report.add(problem.CHANNELS, f"{name} has no colours")
+        problems.add(problem.CHANNELS, f"{name} has no colours")
     if features.normal and not entry.has_normals:
-        report.add(problem.CHANNELS, f"{name} has no normals")
+        problems.add(problem.CHANNELS, f"{name} has no normals")
     if labelled and entry.object_ids is None:
-        report.add(problem.BROKEN, f"{name}: its label arrays are all zero, as a test scan's are")
+        problems.add(problem.BROKEN, f"{name}: has no labels, or all are zero as a test scan's are")
 
 
-def _check_captions(captions: Collection[Annotation], entries: dict[str, Entry], report: Report) -> None:
-    counts = Counter((caption.scene_id, caption.object_id, caption.object_name) for caption in captions)
-    for (scene_id, object_id, name), count in sorted(counts.items()):
+def _check_captions(references: References, entries: dict[str, Entry], problems: Problems) -> None:
+    for (scene_id, object_id), captions in sorted(references.items()):
         boxed = entries[scene_id].object_ids if scene_id in entries else None
         if boxed is not None and object_id not in boxed:
-            report.add(problem.NO_OBJECT, f"{scene_id}, object {object_id} ({name}), captions: {count}")
+            example = " ".join(captions[0])[:40]
+            problems.add(
+                problem.NO_OBJECT, f"{scene_id}, object {object_id} ({example!r}), captions: {len(captions)}"
+            )

@@ -1,4 +1,4 @@
-"""ScanNet scans with ScanRefer, Nr3D or Sr3D captions, for Lightning."""
+"""Scans and their captions, for Lightning."""
 
 import gc
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +15,13 @@ from lightning import LightningDataModule
 from lightning.fabric.utilities.data import suggested_max_num_workers
 from torch.utils.data import DataLoader
 
-from densecap3d.data.catalog import Catalog, Request, Split, open_catalog
+from densecap3d.data.catalog import Catalog, open_catalog
+from densecap3d.data.classes import parse_classes
 from densecap3d.data.dataset import NO_OBJECTS, BatchDataset, Captions, Scans
+from densecap3d.data.request import ANNOTATIONS, SCANS, Request, Split
 from densecap3d.data.sampling import Draw, Epoch, Plan, PlanSampler, generator
 from densecap3d.data.shards import read_shard
+from densecap3d.data.source import Source
 from densecap3d.formats.annotations import Tokens
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Inputs
@@ -32,8 +35,9 @@ class ScanDataModule(LightningDataModule):
     """Checks and caches the data, and loads it in batches. The model calls `open` to say what it needs.
 
     Args:
-        scans: A ScanNet root, its `scans` folder, or a `scannet_data` folder of arrays.
-        annotations: A ScanRefer folder or file, `nr3d.csv` or `sr3d.csv`.
+        scans: A ScanNet root, its `scans` folder, a `scannet_data` folder of arrays, or a plain folder of
+            scans with JSON labels.
+        annotations: ScanNet's captions: a ScanRefer folder or file, `nr3d.csv` or `sr3d.csv`.
         cache: The folder for prepared scans, which runs and data sets can share.
         multiview: The ENet features of a model that takes them; by default `enet_feats_maxpool.hdf5` beside
             the arrays.
@@ -44,12 +48,18 @@ class ScanDataModule(LightningDataModule):
         eval_seeds: How many times each scene is evaluated, with other points each time.
         predict_split: The scans to predict on; by default the test scans, or the validation scans if there
             are none.
+        classes: "scannet200", or the names of the classes to detect. By default the data's own: ScanRefer's
+            18, or a folder's labels.
+        source: A reader of your own, instead of `scans` and `annotations`.
+
+    Example:
+        >>> data = ScanDataModule("my_rooms", classes=["chair", "table", "others"])
     """
 
     def __init__(
         self,
-        scans: Path = Path("data/scannet"),
-        annotations: Path | None = Path("data/scanrefer"),
+        scans: Path = SCANS,
+        annotations: Path | None = ANNOTATIONS,
         cache: Path = Path("cache"),
         multiview: Path | None = None,
         tokens: Tokens = "given",
@@ -57,6 +67,8 @@ class ScanDataModule(LightningDataModule):
         eval_batch_size: int = 8,
         eval_seeds: int = 1,
         predict_split: Literal["test", "val"] | None = None,
+        classes: Literal["scannet200"] | list[str] | None = None,
+        source: Source | None = None,
     ) -> None:
         super().__init__()
         if min(eval_batch_size, eval_seeds) < 1 or (workers or 0) < 0:
@@ -68,6 +80,7 @@ class ScanDataModule(LightningDataModule):
         self.multiview = None if multiview is None else Path(multiview).expanduser()
         self.tokens, self.workers, self.predict_split = tokens, workers, predict_split
         self.eval_batch_size, self.eval_seeds = eval_batch_size, eval_seeds
+        self.source, self._classes = source, parse_classes(classes)
         self.epoch: Epoch | None = None
         self.vocabulary = Vocabulary()
         self._request: Request | None = None
@@ -80,6 +93,7 @@ class ScanDataModule(LightningDataModule):
         undescribed: bool,
         described: bool = True,
         seed: int,
+        classes: Sequence[str] | None = None,
     ) -> None:
         """Check the data and build its cache, or raise one `InputError` that lists all that is wrong.
 
@@ -89,11 +103,13 @@ class ScanDataModule(LightningDataModule):
             undescribed: Whether scans without captions are needed too.
             described: Whether captions are needed.
             seed: Seeds the training draws. Evaluation does not depend on it.
+            classes: The classes of trained weights, by which the objects are then labelled.
         """
         self._seed = seed
         request = Request(
             *(self.scans, self.annotations, self.cache, self.multiview, self.tokens, self.predict_split),
             *(inputs, frozenset(splits), described, undescribed),
+            *(self.source, self._classes, None if classes is None else tuple(classes)),
         )
         if request == self._request:
             return
@@ -109,6 +125,16 @@ class ScanDataModule(LightningDataModule):
     def fingerprint(self) -> str:
         """A hash of the opened splits' scans and captions that ignores where and when they were stored."""
         return self._catalog.fingerprint
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Such a hash of each opened split, which also ignores other splits and the network's point count."""
+        return self._catalog.fingerprints
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names that `Objects.label` indexes, once the data is open."""
+        return self._catalog.classes
 
     def references(self, split: Split) -> References:
         """The captions of a split, by object."""

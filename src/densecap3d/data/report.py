@@ -23,7 +23,8 @@ class Kind(NamedTuple):
 NO_SCANNET = Kind(
     "ScanNet is missing",
     "Request it at https://github.com/ScanNet/ScanNet, and set --data.scans to its root or to a scannet_data "
-    "folder (docs/data.md lists the files). To try everything on generated rooms instead, run `make demo`.",
+    "folder, or to a folder of your own scans (docs/data.md lists the files). To try everything on generated "
+    "rooms instead, run `make demo`.",
 )
 NO_CAPTIONS = Kind(
     "Captions are missing",
@@ -35,7 +36,7 @@ NO_LISTS = Kind(
     "Put scannetv2_train.txt and scannetv2_val.txt (Tasks/Benchmark at https://github.com/ScanNet/ScanNet, "
     "or your own, one scan a line) in the --data.scans folder. ScanRefer needs no lists.",
 )
-EMPTY = Kind("A split has nothing in it", "Check --data.annotations and the split lists.")
+EMPTY = Kind("A split has nothing in it", "Check the split lists and the captions.")
 BOTH_SPLITS = Kind(
     "Scans are in both the training and the validation split",
     "Remove each from one split's list and captions, or the validation scores would mean nothing.",
@@ -45,16 +46,15 @@ MISSING_SCANS = Kind(
     "Download them, or take them out of the file that asks for them. To train without validation, set "
     "--data.annotations to the training file alone and empty scannetv2_val.txt, if there is one.",
 )
-MISSING_FILES = Kind(
-    "Files are missing", "Download or export them again; docs/data.md says what each is for."
-)
+MISSING_FILES = Kind("Files are missing", "Add, download or export them; docs/data.md says what each is for.")
 BROKEN = Kind("Files are broken", "Put right what each line names, or download or export the file again.")
 NO_CACHE = Kind(
     "The cache cannot be written", "Make room, or set --data.cache to a folder that you may write to."
 )
 CHANNELS = Kind(
     "Scans lack input channels that the model takes",
-    "Use ScanNet's meshes or nine-column arrays, or turn those features off in the model's config.",
+    "Use scans that have them, such as ScanNet's meshes or nine-column arrays, or turn those features off in "
+    "the model's config.",
 )
 MULTIVIEW = Kind(
     "Multiview features do not fit the scans",
@@ -63,21 +63,32 @@ MULTIVIEW = Kind(
 )
 NO_OBJECT = Kind(
     "Captions describe objects that have no box",
-    "An id must be an objectId of the scan, and not a wall, floor or ceiling. Check that captions and scans "
-    "are both for ScanNet v2, or remove these captions.",
+    "An id must be that of an object of the scan, and not of a wall, floor or ceiling. Check that captions "
+    "and scans are of one release, such as ScanNet v2, or remove these captions.",
+)
+UNKNOWN_CLASSES = Kind(
+    "No object has these classes", "Correct their spelling in --data.classes, or take them out."
+)
+OTHER_CLASSES = Kind(
+    "The data does not have the classes asked for",
+    "Rename the labels, or list the classes in --data.classes. An object outside that list counts as "
+    '"others" if the list has that, and is left out otherwise. Trained weights keep their own classes.',
 )
 
 
-class Report:
+class Problems:
     """Problems by kind."""
 
     def __init__(self) -> None:
-        self.problems: dict[Kind, list[str]] = {}
+        self.problems: dict[Kind, dict[str, None]] = {}  # each line once, in order
+
+    def __bool__(self) -> bool:
+        return bool(self.problems)
 
     def add(self, kind: Kind, *lines: str) -> None:
         """Note some problems, if there are any."""
         if lines:
-            self.problems.setdefault(kind, []).extend(lines)
+            self.problems.setdefault(kind, {}).update(dict.fromkeys(lines))
 
     @contextmanager
     def catch(self, kind: Kind) -> Iterator[None]:
@@ -89,7 +100,7 @@ class Report:
 
     def raise_if_any(self, overflow: Path) -> None:
         """Raise one `InputError`. If the list is long, it is written whole to `overflow`."""
-        if not self.problems:
+        if not self:
             return
         message = self._text(None)
         if any(len(lines) > SHOWN for lines in self.problems.values()):
@@ -102,7 +113,7 @@ class Report:
     def _text(self, shown: int | None) -> str:
         text = ["the data is not ready."]
         for kind, lines in self.problems.items():
-            text += ["", f"{kind.heading}:", *(f"  - {line}" for line in lines[:shown])]
+            text += ["", f"{kind.heading}:", *(f"  - {line}" for line in list(lines)[:shown])]
             if shown and len(lines) > shown:
                 text.append(f"  ... and {len(lines) - shown:,} more")
             text.append(

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,15 +22,23 @@ CHECKSUM_BYTES = 32
 
 
 class Shard(NamedTuple):
-    """The kept points of a scan, and where in its source file they were."""
+    """The kept points of a scan with all its boxes, and what is known of the whole scan."""
 
     scan: Scan
-    rows: np.ndarray  # (N,) ascending
+    rows: np.ndarray  # (N,) ascending: each point's row in the source
     source_points: int
+    points_xxh3: str | None = None  # `hash_points` of the whole scan, if it was stored
+    dropped: Sequence[int] = ()  # ids of the objects that have no box since their class is not used
 
 
-def write_shard(path: Path, scan: Scan, rows: np.ndarray) -> None:
-    """Store some rows of a scan and all its boxes."""
+def hash_points(xyz: np.ndarray) -> str:
+    """A hash of (N, 3) positions as float32."""
+    return xxh3_128_hexdigest(np.ascontiguousarray(xyz, np.float32).data)
+
+
+def write_shard(path: Path, shard: Shard) -> None:
+    """Store a shard."""
+    scan = shard.scan
     per_point = {
         "xyz": scan.xyz,
         "rgb": scan.rgb,
@@ -38,11 +47,15 @@ def write_shard(path: Path, scan: Scan, rows: np.ndarray) -> None:
     }
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        file.attrs.update(format=FORMAT, name=scan.name, source_points=len(scan.xyz))
-        file["rows"] = rows.astype(np.int32)
+        file.attrs.update(format=FORMAT, name=scan.name, source_points=shard.source_points)
+        if shard.points_xxh3:
+            file.attrs["points_xxh3"] = shard.points_xxh3
+        if shard.dropped:
+            file["dropped"] = shard.dropped
+        file["rows"] = shard.rows.astype(np.int32)
         for name, values in per_point.items():
             if values is not None:
-                file[name] = values.take(rows, axis=0)
+                file[name] = values
         if (objects := scan.objects) is not None:
             file["boxes"] = np.column_stack([objects.center, objects.size, objects.label, objects.object_id])
     write_checked(path, image.getvalue())
@@ -54,13 +67,15 @@ def read_shard(path: Path) -> Shard:
         if (version := file.attrs["format"]) > FORMAT:
             raise InputError(f"{path}: shard format {version} needs a newer densecap3d")
         name, source_points = file.attrs["name"], int(file.attrs["source_points"])
+        points_xxh3 = file.attrs.get("points_xxh3")
         data = {key: _read_dataset(file, key) for key in file}
     objects = None
     if (boxes := data.pop("boxes", None)) is not None:
         center, size = boxes[:, :3].astype(np.float32), boxes[:, 3:6].astype(np.float32)
         objects = Objects(center, size, boxes[:, 6].astype(np.int64), boxes[:, 7].astype(np.int64))
-    rows = data.pop("rows")
-    return Shard(Scan(name, objects=objects, **data), rows, source_points)
+    rows, dropped = data.pop("rows"), [int(object_id) for object_id in data.pop("dropped", ())]
+    scan = Scan(name, objects=objects, aligned=objects is not None, **data)
+    return Shard(scan, rows, source_points, points_xxh3, dropped)
 
 
 def _read_dataset(file: h5py.File, name: str) -> np.ndarray:

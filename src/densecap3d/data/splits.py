@@ -1,105 +1,84 @@
-"""Which scans and captions are for training, validation and testing."""
+"""Which of a source's scans and captions are for training, validation and prediction."""
 
 import logging
-import re
-from pathlib import Path
+import sys
+from collections.abc import Collection, Mapping
 
-from densecap3d.data.report import BOTH_SPLITS, BROKEN, NO_CAPTIONS, NO_LISTS, Report
-from densecap3d.formats.annotations import Tokens, annotation_files, read_annotations
-from densecap3d.formats.layout import Layout, find_side_file, read_split_list
-from densecap3d.structures.scan import Annotation
+from densecap3d.data.report import BOTH_SPLITS, BROKEN, EMPTY, Problems
+from densecap3d.data.request import Request
+from densecap3d.data.source import LABELLED, Caption, Source, SourceSplit, blame
+from densecap3d.formats.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_TOKENS, check_count
+from densecap3d.formats.textfiles import parse_id
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import References
+from densecap3d.text.tokenize import tokenize
 
 log = logging.getLogger(__name__)
 
-LABELLED = ("train", "val")
-OFFICIAL_TEST_SCANS = {f"scene{room:04}_00" for room in range(707, 807)}
-
 
 class Splits:
-    """Gathers the splits from ScanNet's lists and the captions. Faults go to `report`."""
+    """Gathers what a request needs of a source's splits. Faults go to `problems`."""
 
-    def __init__(self, scans: Path, annotations: Path | None, report: Report) -> None:
-        self.annotations, self.report = annotations, report
-        self.lists: dict[str, dict[str, Path]] = {}
-        self.captions: dict[str, list[Annotation]] = {split: [] for split in LABELLED}
-        # Per split, each scan with the file that puts it there.
-        self.scans: dict[str, dict[str, Path]] = {split: {} for split in (*LABELLED, "test")}
-        self.unplaced: set[str] = set()  # described scans that need a split list, and have none
-        folders = [scans]
-        if annotations is not None:
-            folders.append(annotations if annotations.is_dir() else annotations.parent)
-        for split in self.scans:
-            if path := find_side_file(f"scannetv2_{split}.txt", folders):
-                self.lists[split] = {}
-                with report.catch(BROKEN):
-                    self.lists[split] = dict.fromkeys(read_split_list(path), path)
-                    if split == "train" and not self.lists[split]:
-                        report.add(BROKEN, f"{path}: lists no scans")
+    def __init__(self, source: Source, request: Request, problems: Problems) -> None:
+        self.source, self.request, self.problems = source, request, problems
+        self.origins: dict[str, SourceSplit] = {}
+        self.scans: dict[str, set[str]] = {split: set() for split in (*LABELLED, "test")}
+        self.references: dict[str, References] = {split: {} for split in self.scans}
+        with problems.catch(BROKEN), blame("the test split"):
+            self.origins = request.origins(source)
+            if "test" in self.origins.values():
+                self.scans["test"] = set(map(str, source.scene_ids("test")))
+        if set(LABELLED) & set(self.origins.values()):
+            for split in LABELLED:  # both, to see whether they overlap
+                with problems.catch(BROKEN), blame(f"the {split} split"):
+                    self._gather(split)
+        for name in sorted(self.scans["train"] & self.scans["val"]):
+            places = (source.listed_in(split, name) for split in LABELLED)
+            problems.add(BOTH_SPLITS, f"{name}: in {' and '.join(places)}")
 
-    def find_test_scans(self, layout: Layout) -> None:
-        """The test list's scans if any of them is there; with no list, those that look like test scans."""
-        if "test" in self.lists:
-            if self.lists["test"].keys() & layout.scans.keys():
-                self.scans["test"] = self.lists["test"]
-            return
-        for name, files in layout.scans.items():
-            is_test = files.folder.parent.name == "scans_test" if files.raw else name in OFFICIAL_TEST_SCANS
-            if is_test and not any(name in self.lists.get(split, ()) for split in LABELLED):
-                self.scans["test"][name] = layout.root
+    @property
+    def wanted(self) -> list[str]:
+        """The scans of the requested splits, sorted."""
+        return sorted({name for origin in self.origins.values() for name in self.scans[origin]})
 
-    def find_labelled_scans(
-        self, wanted: list[str], tokens: Tokens, *, described: bool, undescribed: bool
-    ) -> None:
-        """Fill the training and validation split; `wanted` are those of the two that must be known."""
-        unlisted = [split for split in wanted if split not in self.lists]
-        if described or (unlisted and self.annotations is not None and self.annotations.exists()):
-            self._read_captions(wanted, tokens)
-        elif unlisted:
-            self.report.add(NO_LISTS, *(f"found no scannetv2_{split}.txt" for split in unlisted))
-        if not described:
-            self.captions = {split: [] for split in LABELLED}
-        if undescribed or not described:
-            for split in LABELLED:
-                self.scans[split] |= self.lists.get(split, {})
-                if split in unlisted and self.scans[split]:
-                    log.warning(
-                        "Found no scannetv2_%s.txt, so detection uses only the %d scans of the %s captions",
-                        *(split, len(self.scans[split]), split),
-                    )
-        train, val = self.scans["train"], self.scans["val"]
-        both = sorted(train.keys() & val.keys())
-        self.report.add(BOTH_SPLITS, *(f"{name}: in {train[name]} and {val[name]}" for name in both))
+    @property
+    def labelled(self) -> set[str]:
+        """Those of them that must have labels."""
+        return {name for origin in self.origins.values() if origin != "test" for name in self.scans[origin]}
 
-    def _read_captions(self, wanted: list[str], tokens: Tokens) -> None:
-        files = []
-        if self.annotations is None:
-            self.report.add(NO_CAPTIONS, "--data.annotations is not set")
-        elif not self.annotations.exists():
-            self.report.add(NO_CAPTIONS, f"{self.annotations}: no such file or folder")
-        else:
-            with self.report.catch(NO_CAPTIONS):
-                files = annotation_files(self.annotations)
-        for file in files:
-            with self.report.catch(BROKEN):
-                self._place(file, read_annotations(file, tokens), wanted)
+    def drop_captions(self, objects: Mapping[str, Collection[int]]) -> int:
+        """Leave out the captions of some object ids of each scan. Gives their number."""
+        keys = [(name, object_id) for name, ids in objects.items() for object_id in ids]
+        return sum(len(captions.pop(key, ())) for captions in self.references.values() for key in keys)
 
-    def _place(self, file: Path, captions: list[Annotation], wanted: list[str]) -> None:
-        """Put a file's captions in the split that its name ends with, or else where the lists say."""
-        named = re.search(r"(?:^|[^a-z])(?<!train.)(train|val)$", file.stem.lower())
-        scans = {caption.scene_id for caption in captions}
-        if named:
-            members = {named[1]: scans}
-        elif unlisted := [f"scannetv2_{split}.txt" for split in wanted if split not in self.lists]:
-            self.report.add(NO_LISTS, f"{file} names no split, and there is no {' or '.join(unlisted)}")
-            self.unplaced |= scans
-            return
-        else:
-            members = {split: scans & self.lists.get(split, {}).keys() for split in LABELLED}
-            if outside := scans.difference(*members.values()):
-                log.warning(
-                    "%s: %d of its %d scans are in neither split list, so their %d captions are left out",
-                    *(file, len(outside), len(scans), sum(note.scene_id in outside for note in captions)),
-                )
-        for split, names in members.items():
-            self.captions[split] += [caption for caption in captions if caption.scene_id in names]
-            self.scans[split] |= {name: file if named else self.lists[split][name] for name in names}
+    def check_filled(self) -> None:
+        """A requested split needs scans and, if asked for, captions. Training can do without validation."""
+        for split, origin in self.origins.items():
+            lacking = "scans" if not self.scans[origin] else None
+            if self.request.described and origin != "test" and not self.references[origin]:
+                lacking = "captions"
+            if lacking and split == "val" and "train" in self.origins:
+                log.warning("The validation split has no %s, so it will not be scored", lacking)
+            elif lacking:
+                self.problems.add(EMPTY, f"no {lacking} in the {origin} split")
+            elif split == "predict":
+                log.info("Predicting on the %s split", origin)
+
+    def _gather(self, split: SourceSplit) -> None:
+        if self.request.undescribed or not self.request.described:
+            self.scans[split] = set(map(str, self.source.scene_ids(split)))
+        if self.request.described:
+            for caption in self.source.captions(split):
+                self._add(split, caption)
+
+    def _add(self, split: SourceSplit, caption: Caption) -> None:
+        name, object_id, words = caption
+        if type(object_id) is not int:
+            object_id = parse_id(object_id, name, "the id of a described object")
+        if isinstance(words, str):
+            check_count(name, len(words), MAX_CAPTION_CHARACTERS, "characters in a caption")
+            if not (words := [sys.intern(word) for word in tokenize(words)]):
+                raise InputError(f"{name}, object {object_id}: a caption is empty")
+        check_count(name, len(words), MAX_CAPTION_TOKENS, "tokens in a caption")
+        self.scans[split].add(str(name))
+        self.references[split].setdefault((str(name), object_id), []).append(tuple(words))

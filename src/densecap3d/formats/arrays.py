@@ -38,7 +38,7 @@ def read_arrays(folder: Path, name: str) -> Scan:
         raise InputError(f"{path}: colours must run from 0 to 255, not from {rgb.min():g} to {rgb.max():g}")
     normals = _aligned_normals(unaligned, xyz) if unaligned.exists() else None
     labels = _read_labels(instances, boxes, xyz) if instances.exists() and boxes.exists() else (None, None)
-    return Scan(name, xyz, np.rint(rgb).astype(np.uint8), normals, None, *labels)
+    return Scan(name, xyz, np.rint(rgb).astype(np.uint8), normals, None, *labels, aligned=True)
 
 
 def read_boxes(path: Path) -> Objects:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -75,15 +75,14 @@ class Layout:
         """The label map in or beside the root."""
         return find_side_file(scannet.LABEL_MAP, [self.root])
 
-    @cached_property
-    def label_map(self) -> scannet.LabelMap:
+    def read_label_map(self, *, scannet200: bool = False) -> scannet.LabelMap:
         """The content of the label map, which must be there."""
         if self.label_map_path is None:
             raise InputError(
                 f"{self.root}: {scannet.LABEL_MAP} is missing. Get it with ScanNet's "
                 "`download-scannet.py --label_map` and put it beside the scans folder"
             )
-        return scannet.read_label_map(self.label_map_path)
+        return scannet.read_label_map(self.label_map_path, scannet200=scannet200)
 
 
 def find_side_file(name: str, folders: Iterable[Path]) -> Path | None:
@@ -94,6 +93,12 @@ def find_side_file(name: str, folders: Iterable[Path]) -> Path | None:
                 if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where access is denied)
                     return path
     return None
+
+
+def find_split_lists(folders: Sequence[Path]) -> dict[str, Path]:
+    """ScanNet's lists of the "train", "val" and "test" scans, as far as they lie around the folders."""
+    found = {split: find_side_file(f"scannetv2_{split}.txt", folders) for split in ("train", "val", "test")}
+    return {split: path for split, path in found.items() if path}
 
 
 def read_split_list(path: Path) -> list[str]:

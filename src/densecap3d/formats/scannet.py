@@ -1,16 +1,15 @@
 """One scan of ScanNet's raw release, and its label map."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from densecap3d.formats.arrays import objects_from_boxes
 from densecap3d.formats.limits import MAX_OBJECTS, check_count
 from densecap3d.formats.mesh import read_mesh, vertex_normals
 from densecap3d.formats.textfiles import parse_id, read_json, read_table, read_text
-from densecap3d.structures.classes import CLASS_OF_NYU40
+from densecap3d.structures.classes import CLASS_OF_NYU40, OTHERS, SCANNET200
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects, Scan
 
@@ -18,24 +17,40 @@ MESH, INFO = "_vh_clean_2.ply", ".txt"
 SEGMENTS, GROUPS = "_vh_clean_2.0.010000.segs.json", ".aggregation.json"
 LABEL_MAP = "scannetv2-labels.combined.tsv"
 
-LabelMap = Mapping[str, int]
-"""The NYU40 id of each lower-case raw category."""
+
+class LabelMap(NamedTuple):
+    """What each lower-case raw category stands for."""
+
+    nyu40: dict[str, int]
+    label: dict[str, int]  # its class index, or -1 if it gets no box
 
 
-def read_label_map(path: Path) -> LabelMap:
-    """Read ids and not class names, which copies of the table spell differently."""
-    label_map: dict[str, int] = {}
-    for where, row in read_table(path, ("raw_category", "nyu40id")):
-        if not row["raw_category"]:
+def read_label_map(path: Path, *, scannet200: bool = False) -> LabelMap:
+    """The label map for ScanRefer's classes, or for ScanNet200.
+
+    It reads NYU40 ids and not their names, which copies of the table spell differently.
+    """
+    nyu40: dict[str, int] = {}
+    rows = {}
+    for where, row in read_table(path, ("raw_category", "nyu40id", *(("id", "category") * scannet200))):
+        if not (raw := row["raw_category"].lower()):
             continue
         nyu40_id = parse_id(row["nyu40id"], where, "nyu40id")
         if nyu40_id >= len(CLASS_OF_NYU40):
             raise InputError(f"{where}: {nyu40_id} is not an NYU40 id")
-        if label_map.setdefault(row["raw_category"].lower(), nyu40_id) != nyu40_id:
+        if nyu40.setdefault(raw, nyu40_id) != nyu40_id:
             raise InputError(f"{where}: {row['raw_category']!r} is listed twice, with different ids")
-    if not label_map:
+        rows[raw] = row
+    if not nyu40:
         raise InputError(f"{path}: holds no labels")
-    return label_map
+    label = {raw: int(CLASS_OF_NYU40[nyu40_id]) for raw, nyu40_id in nyu40.items()}
+    if scannet200:  # a class is all the rows that share the id of its category
+        index = {name: number for number, name in enumerate(SCANNET200)}
+        of_id = {
+            row["id"]: index[name] for row in rows.values() if (name := row["category"].lower()) in index
+        }
+        label = {raw: of_id.get(rows[raw]["id"], -1 if label[raw] < 0 else index[OTHERS]) for raw in rows}
+    return LabelMap(nyu40, label)
 
 
 def read_raw(folder: Path, name: str, label_map: LabelMap | None, *, normals: bool = True) -> Scan:
@@ -49,10 +64,11 @@ def read_raw(folder: Path, name: str, label_map: LabelMap | None, *, normals: bo
         raise InputError(f"{info}: has no axisAlignment line, which the boxes of a labelled scan depend on")
     directions = vertex_normals(xyz, faces) if normals and len(faces) else None
     if label_map is None:
-        return Scan(name, xyz, rgb, directions)
+        return Scan(name, xyz, rgb, directions, aligned=matrix is not None)
     segments = _read_segments(folder / (name + SEGMENTS), len(xyz))
-    point_object_id, nyu40_ids = _read_groups(folder / (name + GROUPS), segments, label_map)
-    return Scan(name, xyz, rgb, directions, None, _enclose(xyz, point_object_id, nyu40_ids), point_object_id)
+    point_object_id, labels = _read_groups(folder / (name + GROUPS), segments, label_map)
+    objects = _enclose(xyz, point_object_id, labels)
+    return Scan(name, xyz, rgb, directions, None, objects, point_object_id, aligned=True)
 
 
 def _read_alignment(path: Path) -> np.ndarray | None:
@@ -82,7 +98,7 @@ def _read_segments(path: Path, vertices: int) -> np.ndarray:
 
 
 def _read_groups(path: Path, segments: np.ndarray, label_map: LabelMap) -> tuple[np.ndarray, dict[int, int]]:
-    """Each vertex's object id (N,) and each object's NYU40 id. A later group takes shared segments."""
+    """Each vertex's object id (N,) and each object's class. A later group takes shared segments."""
     content = read_json(path)
     try:
         groups = [
@@ -92,26 +108,27 @@ def _read_groups(path: Path, segments: np.ndarray, label_map: LabelMap) -> tuple
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise InputError(f"{path}: expected segGroups, each with objectId, label and segments") from None
     check_count(path, len(groups), MAX_OBJECTS, "objects")
-    if unknown := sorted({label for _, label, _ in groups} - label_map.keys()):
+    if unknown := sorted({label for _, label, _ in groups} - label_map.label.keys()):
         raise InputError(f"{path}: unknown label {', '.join(map(repr, unknown))}; add it to {LABEL_MAP}")
-    owners, nyu40_ids = {}, {}
+    owners, labels = {}, {}
     for value, label, members in groups:
         object_id = parse_id(value, path, "objectId")
         owners.update(dict.fromkeys(members, object_id))
-        nyu40_ids[object_id] = label_map[label]
+        labels[object_id] = label_map.label[label]
     used, inverse = np.unique(segments, return_inverse=True)
     if strays := owners.keys() - set(used.tolist()):
         raise InputError(
             f"{path}: segment {min(strays)} is not in {SEGMENTS}; the files do not belong together"
         )
-    return np.array([owners.get(index, -1) for index in used.tolist()], np.int32)[inverse], nyu40_ids
+    return np.array([owners.get(index, -1) for index in used.tolist()], np.int32)[inverse], labels
 
 
-def _enclose(xyz: np.ndarray, point_object_id: np.ndarray, nyu40_ids: dict[int, int]) -> Objects:
-    """The box around each object that has vertices."""
+def _enclose(xyz: np.ndarray, point_object_id: np.ndarray, labels: dict[int, int]) -> Objects:
+    """The box around each object that has vertices and a class."""
     order = point_object_id.argsort(kind="stable")
     ids, starts = np.unique(point_object_id[order], return_index=True)
     points = xyz.take(order, axis=0)
     low, high = np.minimum.reduceat(points, starts), np.maximum.reduceat(points, starts)
-    classes = [nyu40_ids.get(object_id, 0) for object_id in ids.tolist()]
-    return objects_from_boxes(np.column_stack([(low + high) / 2, high - low, classes, ids])[ids >= 0])
+    label = np.array([labels.get(object_id, -1) for object_id in ids.tolist()], np.int64)
+    boxed = label >= 0
+    return Objects(((low + high) / 2)[boxed], (high - low)[boxed], label[boxed], ids[boxed].astype(np.int64))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from densecap3d.formats import arrays, scannet
+from densecap3d.formats.archives import check_scans, read_archive
 from densecap3d.formats.layout import Layout, ScanFiles, find_side_file, parents
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects, Scan
@@ -15,8 +16,8 @@ def read_scan(path: Path | str) -> Scan:
     ScanNet's scans come aligned and whole, with their objects if they are labelled.
     """
     path = Path(path)
-    if path.is_dir():
-        return _read_folder(path)
+    if meshes := list(path.glob(f"[!.]*{scannet.MESH}")) if path.is_dir() else []:
+        return _read_folder(path, meshes)
     match = arrays.ARRAY_NAME.fullmatch(path.name)
     if match and path.exists():
         lone_points = (
@@ -29,29 +30,36 @@ def read_scan(path: Path | str) -> Scan:
     return read_cloud(path)
 
 
-def read_objects(root: Path | str, scene_ids: Iterable[str]) -> dict[str, Objects]:
-    """The true boxes of scans in a ScanNet root, its `scans` folder or a folder of `_aligned_bbox.npy`."""
-    layout = Layout(Path(root))
-    names = list(dict.fromkeys(scene_ids))
-    if missing := [name for name in names if name not in layout.scans]:
-        raise InputError(f"{root}: lacks {len(missing):,} of {len(names):,} scans, such as {missing[0]}")
-    return {name: _read_objects(layout, layout.scans[name]) for name in names}
+def read_objects(path: Path | str, scene_ids: Iterable[str]) -> dict[str, Objects]:
+    """The true boxes of scans, in ScanRefer's classes.
+
+    Args:
+        path: A ScanNet root, its `scans` folder, a folder of `_aligned_bbox.npy` files, or an `.npz` file
+            with one such (K, 8) array for each scan.
+        scene_ids: The scans, all of which must be there.
+    """
+    path, names = Path(path), list(dict.fromkeys(scene_ids))
+    if path.suffix.lower() == ".npz" and not path.is_dir():
+        return read_archive(path, arrays.objects_from_boxes, names)
+    layout = Layout(path)
+    check_scans(path, names, layout.scans)
+    label_map = layout.read_label_map() if layout.raw else None
+    return {name: _read_objects(layout.scans[name], label_map) for name in names}
 
 
-def _read_folder(folder: Path) -> Scan:
-    names = [mesh.name.removesuffix(scannet.MESH) for mesh in folder.glob(f"[!.]*{scannet.MESH}")]
-    if len(names) != 1:
+def _read_folder(folder: Path, meshes: list[Path]) -> Scan:
+    if len(meshes) > 1:
         raise InputError(
-            f"{folder}: a scan's folder holds one <scan>{scannet.MESH}, but this has {len(names)}"
+            f"{folder}: a scan's folder holds one <scan>{scannet.MESH}, but this has {len(meshes)}"
         )
-    files = ScanFiles(names[0], folder, raw=True)
+    files = ScanFiles(meshes[0].name.removesuffix(scannet.MESH), folder, raw=True)
     label_map = find_side_file(scannet.LABEL_MAP, [folder, *parents(folder)]) if files.has_labels() else None
     return files.read(scannet.read_label_map(label_map) if label_map else None)
 
 
-def _read_objects(layout: Layout, files: ScanFiles) -> Objects:
+def _read_objects(files: ScanFiles, label_map: scannet.LabelMap | None) -> Objects:
     if not files.raw:
         return arrays.read_boxes(files.path(arrays.BOXES))
-    objects = scannet.read_raw(files.folder, files.name, layout.label_map, normals=False).objects
+    objects = scannet.read_raw(files.folder, files.name, label_map, normals=False).objects
     assert objects is not None
     return objects

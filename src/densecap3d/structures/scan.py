@@ -20,7 +20,7 @@ class Objects:
 
     center: np.ndarray  # (K, 3)
     size: np.ndarray  # (K, 3)
-    label: np.ndarray  # (K,) index into CLASSES
+    label: np.ndarray  # (K,) index into the data's classes
     object_id: np.ndarray  # (K,) the id that captions use
 
     def __len__(self) -> int:
@@ -39,6 +39,7 @@ class Scan:
     objects: Objects | None = None
     point_object_id: np.ndarray | None = None  # (N,) -1 if none; walls and floors have an id but no box
     up: np.ndarray | None = None  # (3,) the axis that points up, if the file's format says so
+    aligned: bool = False  # whether xyz is in the model's frame already, as ScanNet's aligned scans are
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 from densecap3d.data.rooms.relations import RELATIONS, Statement, gap
-from densecap3d.data.rooms.room import COLORS, NAMES, Item, Room
+from densecap3d.data.rooms.room import COLOR_WORDS, NAMES, Item, Room
 
 CAPTIONS_PER_ITEM = 5
 FRAMES = {  # with how often each is used
@@ -76,8 +76,8 @@ def _any_of(words: Iterable[str]) -> str:
     return "|".join(sorted(words, key=len, reverse=True))
 
 
-_NAME, _COLOR = (re.compile(rf"\b(?:{_any_of(words)})\b") for words in (NAMES, COLORS))
-_ANCHOR = rf"(?:(?:{_any_of(COLORS)}) )?({_any_of(NAMES)}|\w+)"
+_NAME, _COLOR = (re.compile(rf"\b(?:{_any_of(words)})\b") for words in (NAMES, COLOR_WORDS))
+_ANCHOR = rf"(?:(?:{_any_of(COLOR_WORDS)}) )?({_any_of(NAMES)}|\w+)"
 _PHRASES = [
     (key, re.compile(rf"\b{phrase.format(_ANCHOR)}\b"))
     for key, relation in RELATIONS.items()

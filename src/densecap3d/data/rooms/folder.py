@@ -48,7 +48,9 @@ def replace_contents(out: Path) -> Iterator[Stage]:
     try:
         lock = FileLock(out / LOCK).acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another `densecap3d synth` is writing to {out}.") from None
+        raise InputError(
+            f"Another `densecap3d synth` is writing to {out}. If none is running, delete {out / LOCK}."
+        ) from None
     with lock:
         scratch = out / STAGE
         shutil.rmtree(scratch, ignore_errors=True)

@@ -1,17 +1,17 @@
 """Rooms furnished from the true boxes of real scans."""
 
 import re
-import zlib
 from pathlib import Path
 from random import Random
-from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
+from densecap3d.data.rooms.colors import Palette, color_word
 from densecap3d.data.rooms.room import COLORS, NAMES, Item, Room
+from densecap3d.formats.archives import read_archive
 from densecap3d.formats.arrays import BOXES, objects_from_boxes, read_boxes
-from densecap3d.formats.layout import find_side_file, read_split_list
-from densecap3d.formats.limits import MAX_TEXT_BYTES, check_count, check_size
+from densecap3d.formats.layout import find_split_lists, read_split_list
+from densecap3d.formats.limits import check_count
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects
 
@@ -27,7 +27,7 @@ def read_layouts(path: Path) -> dict[str, Objects]:
     if path.is_dir():
         found = {file.name.removesuffix(BOXES): read_boxes(file) for file in path.glob(f"[!.]*{BOXES}")}
     else:
-        found = _read_archive(path)
+        found = read_archive(path, objects_from_boxes)
     layouts = {scan: found[scan] for scan in sorted(found) if len(found[scan])}
     if not layouts:
         raise InputError(f"{path}: holds no boxes. Expected an .npz file or a folder of <scan>{BOXES} files")
@@ -40,30 +40,9 @@ def read_layouts(path: Path) -> dict[str, Objects]:
     return layouts
 
 
-def _read_archive(path: Path) -> dict[str, Objects]:
-    check_size(path, MAX_TEXT_BYTES)
-    found = {}
-    try:
-        with ZipFile(path) as packed, np.load(path) as archive:
-            check_count(
-                "unpacked", sum(file.file_size for file in packed.infolist()), MAX_TEXT_BYTES, "bytes"
-            )
-            for scan in archive:
-                try:
-                    found[scan] = objects_from_boxes(np.asarray(archive[scan], dtype=float))
-                except (ValueError, TypeError, MemoryError) as error:
-                    raise InputError(f"{scan}: {error}") from None
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from None
-    except (BadZipFile, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path}: cut short or not an .npz file ({error})") from None
-    return found
-
-
 def split_layouts(path: Path, scans: list[str], count: int | None) -> dict[str, str]:
     """The split of each scan, or of the first `count`, taken from both splits in proportion."""
-    folder = path if path.is_dir() else path.parent
-    train, val = (find_side_file(f"scannetv2_{split}.txt", [folder]) for split in SPLITS)
+    train, val = map(find_split_lists([path if path.is_dir() else path.parent]).get, SPLITS)
     if train and val:
         listed = [set(read_split_list(file)) for file in (train, val)]
         if both := listed[0] & listed[1]:
@@ -85,8 +64,8 @@ def split_layouts(path: Path, scans: list[str], count: int | None) -> dict[str, 
     return dict(sorted((scan, split) for _, scan, split in sorted(ranked)[:count]))
 
 
-def furnish(scene_id: str, objects: Objects, rng: Random) -> Room:
-    """Give each box a shape of its class and a random colour, and put walls around them all."""
+def furnish(scene_id: str, objects: Objects, rng: Random, palette: Palette | None = None) -> Room:
+    """Give each box a shape of its class and its real or a random colour, and put walls around them all."""
     centers, sizes = objects.center.astype(float), objects.size.astype(float)
     low, high = (centers - sizes / 2).min(axis=0)[:2], (centers + sizes / 2).max(axis=0)[:2]
     middle = (low + high) / 2
@@ -98,6 +77,6 @@ def furnish(scene_id: str, objects: Objects, rng: Random) -> Room:
             facing = 0 if center[1] < middle[1] else 2
         else:
             facing = 3 if center[0] < middle[0] else 1
-        color = rng.choice(list(COLORS))
+        color = color_word(palette.objects[int(object_id)]) if palette else rng.choice(list(COLORS))
         items.append(Item(int(object_id), name, color, tuple(center.tolist()), tuple(size.tolist()), facing))
     return Room(scene_id, tuple(middle.tolist()), tuple((high - low + 2 * WALL_GAP).tolist()), tuple(items))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from densecap3d.data.rooms.colors import Palette, patches
 from densecap3d.data.rooms.furniture import CUBE, stretch, surface
 from densecap3d.data.rooms.room import COLORS, Room
 
@@ -14,6 +15,7 @@ SHELL = {"floor": (135, 135, 135), "wall": (185, 170, 140)}
 SHELL_NAMES = ("floor", "wall", "wall", "wall", "wall")
 POSITION_NOISE = 0.006  # metres
 COLOR_NOISE = 7  # of 255, once for each object and once for each vertex
+LEAST_VERTICES = 100  # about, of an object in its real colours
 
 
 class Mesh(NamedTuple):
@@ -26,7 +28,7 @@ class Mesh(NamedTuple):
     owner: np.ndarray  # (R,) of each rectangle: an index into the room's items followed by SHELL_NAMES
 
 
-def build_mesh(room: Room, points: int, rng: np.random.Generator) -> Mesh:
+def build_mesh(room: Room, points: int, rng: np.random.Generator, palette: Palette | None = None) -> Mesh:
     """Cover the room with about `points` vertices. Those of each item span exactly its box."""
     center = np.array([item.center for item in room.items])
     size = np.array([item.size for item in room.items])
@@ -38,6 +40,10 @@ def build_mesh(room: Room, points: int, rng: np.random.Generator) -> Mesh:
     owner = np.repeat(np.arange(len(surfaces)), [len(part) for part in surfaces])
     lengths = np.linalg.norm(rectangles[:, 1:], axis=2)
     cells = _cells(lengths / np.where(owner < len(center), 1, SHELL_COARSENESS)[:, None], points)
+    if palette:
+        vertices = np.bincount(owner, (cells + 1).prod(axis=1))
+        for small in np.flatnonzero(vertices[: len(center)] < LEAST_VERTICES):
+            cells[owner == small] = _cells(lengths[owner == small].clip(1e-3), LEAST_VERTICES)
     segment, uv, faces = _grids(cells)
 
     corner, u, v = rectangles[segment].transpose(1, 0, 2)
@@ -52,8 +58,16 @@ def build_mesh(room: Room, points: int, rng: np.random.Generator) -> Mesh:
     boxes = index[:furniture]
     xyz[:furniture] = xyz[:furniture].clip((center - size / 2)[boxes], (center + size / 2)[boxes])
 
-    paint = [COLORS[item.color] for item in room.items] + [SHELL[name] for name in SHELL_NAMES]
-    rgb = rng.normal(paint, COLOR_NOISE)[index] + rng.normal(0, COLOR_NOISE, xyz.shape)
+    if palette:
+        mixtures = [palette.objects[item.object_id] for item in room.items]
+        for number, name in enumerate(SHELL_NAMES):
+            real = palette.shell[name] or [np.array([[1, *SHELL[name]]])]
+            mixtures.append(real[number % len(real)])
+        rgb = np.concatenate([patches(xyz[index == k], mixture, rng) for k, mixture in enumerate(mixtures)])
+    else:
+        paint = [COLORS[item.color] for item in room.items] + [SHELL[name] for name in SHELL_NAMES]
+        rgb = rng.normal(paint, COLOR_NOISE)[index]
+    rgb = rgb + rng.normal(0, COLOR_NOISE, xyz.shape)
     return Mesh(xyz, rgb.clip(0, 255).astype(np.uint8), faces, segment, owner)
 
 

@@ -17,6 +17,9 @@ COLORS = {
     "black": (25, 25, 25),
 }
 
+COLOR_WORDS = (*COLORS, "gray")
+"""What captions call a colour. Only real colours are gray."""
+
 NAMES = NYU40_IDS | {"object": 40}
 """What captions call each of the `CLASSES`, in the same order, and its NYU40 id."""
 
@@ -27,7 +30,7 @@ class Item:
 
     object_id: int
     name: str  # a key of NAMES
-    color: str  # a key of COLORS
+    color: str  # one of COLOR_WORDS
     center: tuple[float, ...]  # (3,)
     size: tuple[float, ...]  # (3,)
     facing: int  # its front looks along +y, turned anticlockwise by this many quarter turns

@@ -11,6 +11,7 @@ import numpy as np
 from densecap3d.data.rooms import files
 from densecap3d.data.rooms.arrange import random_room
 from densecap3d.data.rooms.captions import write_captions
+from densecap3d.data.rooms.colors import read_palettes
 from densecap3d.data.rooms.folder import replace_contents
 from densecap3d.data.rooms.layouts import SPLITS, furnish, read_layouts, split_layouts
 from densecap3d.data.rooms.mesh import build_mesh
@@ -38,6 +39,7 @@ def write_rooms(
     *,
     points: int = POINTS,
     layouts: Path | None = None,
+    colors: Path | None = None,
     progress: Callable[[Sequence[str]], Iterable[str]] = iter,
 ) -> Written:
     """Write `out/scannet`, `out/scanrefer`, `out/nr3d.csv` and `out/truth.json`.
@@ -48,28 +50,32 @@ def write_rooms(
         seed: With its scene id, this decides everything about a room.
         points: About how many vertices a scan has.
         layouts: True boxes to furnish instead of random floor plans; see `read_layouts`.
+        colors: The real colours of those boxes, instead of random ones; see `read_palettes`.
         progress: Wraps the loop over the scene ids.
     """
     if scenes is not None and not 2 <= scenes <= MAX_SCENES:
         raise InputError(f"scenes must be from 2 (one for each split) to {MAX_SCENES:,}, not {scenes}.")
     if not MIN_POINTS <= points <= MAX_POINTS:
         raise InputError(f"points must be from {MIN_POINTS:,} to {MAX_POINTS:,}, not {points}.")
+    if colors and not layouts:
+        raise InputError("colors are those of true boxes, so they need layouts.")
     if layouts:
         boxes = read_layouts(layouts)
         splits = split_layouts(layouts, list(boxes), scenes)
     else:
         splits = {f"scene{k:04d}_00": "val" if k % 8 == 1 else "train" for k in range(scenes or SCENES)}
+    palettes = read_palettes(colors, {scene_id: boxes[scene_id] for scene_id in splits}) if colors else {}
 
     rooms, captions = [], []
     with replace_contents(out) as stage:
         for scene_id in progress(list(splits)):
-            rng = Random(f"{seed} {scene_id}")
-            room = furnish(scene_id, boxes[scene_id], rng) if layouts else random_room(scene_id, rng)
+            rng, palette = Random(f"{seed} {scene_id}"), palettes.get(scene_id)
+            room = furnish(scene_id, boxes[scene_id], rng, palette) if layouts else random_room(scene_id, rng)
             rooms.append(room)
             for item in room.items:
                 texts = write_captions(room, item, rng)
                 captions += [files.Caption(room, item, ann_id, text) for ann_id, text in enumerate(texts)]
-            mesh = build_mesh(room, points, np.random.default_rng(rng.getrandbits(64)))
+            mesh = build_mesh(room, points, np.random.default_rng(rng.getrandbits(64)), palette)
             for name, data in files.scan_files(room, mesh, rng.uniform(0, math.tau)).items():
                 stage.write(f"scannet/scans/{scene_id}/{name}", [data])
 
