@@ -54,6 +54,7 @@ def test_one_turned_box_does_not_turn_the_room(read):
         ({"objects": [], "up": [0, 0, 0]}, "no direction"),
         ({"objects": [], "axes": (-np.eye(3)).tolist()}, "right-handed"),
         ({"objects": [CHAIR, 7]}, "object 1: expected a label"),
+        ({"objects": [CHAIR | {"label": "\x1b[2Jchair"}]}, "control character"),
         ({"objects": [CHAIR | {"center": [1, 2]}]}, "center must be 3 numbers"),
         ({"objects": [CHAIR | {"size": [1, None, 1]}]}, "size must be 3 numbers"),
         ({"objects": [CHAIR | {"size": [1, -1, 1]}]}, "negative"),

@@ -1,6 +1,7 @@
 """A scan's labelled boxes as JSON: written by hand, or by `describe` and then corrected."""
 
 import math
+import re
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -127,6 +128,8 @@ def _frame(path: Path, scan: dict[str, Any]) -> tuple[np.ndarray | None, float |
 def _object(where: str, found: dict[str, Any]) -> _Object:
     if not isinstance(label := found.get("label"), str) or not label.strip():
         raise InputError(f'{where}: expected a label, as in {{"label": "chair", "center": ..., "size": ...}}')
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", label := " ".join(label.split())):
+        raise InputError(f"{where}: the label {label!r:.60} holds a control character")
     center, size = (_numbers(where, key, found.get(key), (3,)) for key in ("center", "size"))
     if (size < 0).any():
         raise InputError(f"{where}: its size is negative")
@@ -139,7 +142,7 @@ def _object(where: str, found: dict[str, Any]) -> _Object:
     if not all(isinstance(text, str) for text in captions):
         raise InputError(f"{where}: each caption must be one text in quotes")
     check_count(where, max(map(len, captions), default=0), MAX_CAPTION_CHARACTERS, "characters in a caption")
-    return _Object(" ".join(label.split()), [text for text in captions if text.strip()], center, size, yaw)
+    return _Object(label, [text for text in captions if text.strip()], center, size, yaw)
 
 
 def _numbers(where: Path | str, key: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
