@@ -22,6 +22,7 @@ from densecap3d.cli.main import COMMANDS
 from densecap3d.cli.trainer import CLI
 from densecap3d.data.sampling import Epoch
 from densecap3d.formats.annotations import references
+from densecap3d.training.preparation import initial_weights, open_training_data
 
 PHASES = ("detect", "mle", "scst")
 UNTRAINED_OBJECTS = 50  # how many proposals are captioned where untrained weights would keep none, or all
@@ -91,7 +92,7 @@ def data(setting: Setting) -> Timings:
         if fresh:
             shutil.rmtree(cache, ignore_errors=True)
         cli, start = setting.cli("bica", f"--data.cache={cache}", *extra), now()
-        cli.model.open_data(cli.datamodule, PHASES)
+        open_training_data(cli.model, cli.datamodule, [False, True])
         return now() - start
 
     cache = setting.folder / "fresh cache"
@@ -102,10 +103,10 @@ def data(setting: Setting) -> Timings:
     yield f"open a finished cache of {scans} scans", prepare(cache, False)
 
     cli = setting.cli("bica", "--data.workers=0")
-    cli.model.open_data(cli.datamodule, PHASES)
-    for label, grouping in (("without", None), ("with", cli.model.inputs.grouping)):
+    open_training_data(cli.model, cli.datamodule, [False, True])
+    for label, grouping in (("without", None), ("with", cli.model.predictor.inputs.grouping)):
         cli.datamodule.open(
-            replace(cli.model.inputs, grouping=grouping), ["train"], undescribed=False, seed=0
+            replace(cli.model.predictor.inputs, grouping=grouping), ["train"], undescribed=False, seed=0
         )
         cli.datamodule.epoch = Epoch(
             0, 1, cli.config_init["schedule"].phases["mle"].augmentation, "per_object"
@@ -132,7 +133,7 @@ class StepClock(Callback):
         self.start = now()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        if len(batch.scene_ids) == module.data.epoch.batch_size or trainer.num_training_batches == 1:
+        if len(batch.scene_ids) == trainer.datamodule.epoch.batch_size or trainer.num_training_batches == 1:
             self.times.append(now() - self.start)
             self.captions.append(len(batch.caption_keys))
             if self.setting.profile and len(self.times) == self.steps:  # one more step, which is not timed
@@ -148,7 +149,7 @@ class StepClock(Callback):
 
 
 def pretend_trained(cli: CLI) -> None:
-    cli.model.open_data(cli.datamodule, ["mle"])
+    open_training_data(cli.model, cli.datamodule, [True])
     cli.model.build(cli.datamodule.vocabulary)
     cli.model.has_weights = cli.model.can_caption = True
 
@@ -167,7 +168,8 @@ def step(setting: Setting, model: str, phase: str, *extra: str) -> Timings:
 def inference(setting: Setting, model: str) -> Timings:
     cli = setting.cli(model)
     module, trained = cli.model, model in setting.weights
-    module.open_data(cli.datamodule, ["mle"])
+    initial_weights(module)
+    open_training_data(module, cli.datamodule, [True])
     if not trained:
         pretend_trained(cli)
     scenes = cli.datamodule.scene_ids("val", described=True)

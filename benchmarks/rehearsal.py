@@ -14,6 +14,7 @@ from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.results import write_results
 from densecap3d.training import BiCAModule
+from densecap3d.training.preparation import open_training_data
 
 SCANS, VERTICES, EPOCHS = 1513, 150_000, 3
 
@@ -27,7 +28,7 @@ def private_mib(pid: int) -> float:
 def opened(folder: Path, workers: int, captions: str = "rooms/scanrefer") -> tuple[ScanDataModule, float]:
     data = ScanDataModule(folder / "rooms/scannet", folder / captions, folder / "cache", workers=workers)
     start = time.perf_counter()
-    BiCAModule().open_data(data, ["detect", "mle"])
+    open_training_data(BiCAModule(), data, [False, True])
     return data, round(time.perf_counter() - start, 2)
 
 

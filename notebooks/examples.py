@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.cli.main import main
 from densecap3d.data.rooms.write import write_rooms
-from densecap3d.training.checkpoints import Checkpoint
 
 DEMO = Path(os.environ.get("DENSECAP3D_DEMO") or Path(__file__).resolve().parents[1] / "demo")
 OWN = DEMO / "notebooks"

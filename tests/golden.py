@@ -39,7 +39,7 @@ def golden_batch(real_data, vocabulary=None, captions=({},)):
         center=center,
         size=size,
         label=copies(arrays["label"].long()),
-        present=torch.ones(center.shape[:2], dtype=torch.bool),
+        box_mask=torch.ones(center.shape[:2], dtype=torch.bool),
         rest_center=center,
         rest_size=size,
         turn=copies(torch.eye(3)),
@@ -48,5 +48,6 @@ def golden_batch(real_data, vocabulary=None, captions=({},)):
         else torch.zeros(0, 1).long(),
         caption_scene=torch.tensor([row[0] for row in rows]).long(),
         caption_box=torch.tensor([row[1] for row in rows]).long(),
+        caption_mask=torch.ones(len(rows), dtype=torch.bool),
         caption_keys=[],
     )

@@ -20,13 +20,19 @@ class Kill(Callback):
             subprocess.run(["sh", "-c", f"kill -{self.signal} {' '.join(map(str, pids))}"], check=True)
 
 
+class KillWorker(Callback):
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == 1:
+            trainer.datamodule.train_dataloader().workers._iterator._workers[0].kill()
+
+
 class EmptySecondRank(Callback):
     """Every other step, the second process gets no box and no caption."""
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if trainer.global_rank == 1 and index % 2:
-            batch.present[:], batch.point_box[:] = False, -1
-            for name in ("caption_words", "caption_scene", "caption_box", "caption_keys"):
+            batch.box_mask[:], batch.point_box[:] = False, -1
+            for name in ("caption_words", "caption_scene", "caption_box", "caption_mask", "caption_keys"):
                 setattr(batch, name, getattr(batch, name)[:0])
 
     def on_train_end(self, trainer, module):

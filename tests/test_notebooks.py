@@ -9,7 +9,7 @@ import torch
 from nbclient import NotebookClient
 from tests.viz.samples import room_path, untrained
 
-from densecap3d.training.checkpoints import KEY, to_plain
+from densecap3d.training.weights import in_memory
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 FIGURE = "application/vnd.plotly.v1+json"
@@ -27,7 +27,7 @@ def demo(tmp_path, monkeypatch):
 def save(variant, path):
     module = untrained(variant).module
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"state_dict": module.state_dict(), KEY: to_plain(module.info())}, path)
+    torch.save(in_memory(module).content, path)
     return path
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from densecap3d.checkpoints.settings import arguments
 from densecap3d.cli.main import main
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
-from densecap3d.training import BiCAModule, SpaCap3DModule
-from densecap3d.training.checkpoints import from_plain
+from densecap3d.training import BiCAModule, SpaCap3DModule, Vote2CapPPModule
 from densecap3d.training.evaluation import Evaluation
+from densecap3d.training.preparation import open_training_data
 from densecap3d.training.trainer import make_trainer
 
 
@@ -63,13 +64,28 @@ NETWORKS["bica-fast"] = NETWORKS["bica"] | {  # wide enough for Muon
     "local_details": True,
     "local_objects": 4,
 }
-MODULES = {"bica": BiCAModule, "bica-fast": BiCAModule, "spacap3d": SpaCap3DModule}
+NETWORKS["vote2cap-pp"] = {key: value for key, value in NETWORKS["bica"].items() if "context" not in key}
+NETWORKS["vote2cap-pp"]["detector"] = NETWORKS["bica"]["detector"] | {
+    "sample": "tokens",
+    "bounded_votes": True,
+    "refinements": 1,
+}
+MODULES = {
+    "vote2cap-pp": Vote2CapPPModule,
+    "bica": BiCAModule,
+    "bica-fast": BiCAModule,
+    "spacap3d": SpaCap3DModule,
+}
 POINTS = 512
 
 
-def tiny_module(model, **network):
+def tiny_arguments(model, **network):
     loss = {"loss": {"overlap": 0.1}} if model == "bica-fast" else {}
-    return from_plain(MODULES[model], {"network": NETWORKS[model] | network, "points": POINTS} | loss)
+    return arguments(MODULES[model], {"network": NETWORKS[model] | network, "points": POINTS} | loss)
+
+
+def tiny_module(model, **network):
+    return MODULES[model](**tiny_arguments(model, **network))
 
 
 def room_data(rooms, cache, **options):
@@ -79,7 +95,7 @@ def room_data(rooms, cache, **options):
 def built_with_batch(module, rooms, cache, augmentation=Augmentation()):
     """The module with a new network, and a batch of two rooms with captions."""
     data = room_data(rooms, cache)
-    module.open_data(data, ["mle"])
+    open_training_data(module, data, [True])
     data.epoch = Epoch(0, 2, augmentation, "per_object")
     torch.manual_seed(0)
     return module.build(data.vocabulary), next(iter(data.train_dataloader()))
@@ -91,7 +107,7 @@ def fit(module, rooms, folder, schedule, *callbacks, evaluation=None, **options)
         schedule, evaluation or Evaluation(meteor=False), callbacks=list(callbacks), **options
     )
     trainer.fit(module, datamodule=room_data(rooms, folder / "cache"))
-    return max(folder.glob("run-*"))
+    return max(folder.glob("run-*"), default=None)
 
 
 def data_args(rooms, folder):
@@ -128,7 +144,7 @@ def fit_args(model, rooms, folder, epochs=(1, 1, 1), config=None):
 def run(args, folder):
     """Run a command, and return the newest run folder."""
     main([str(arg) for arg in args])
-    return max((folder / "runs").iterdir())
+    return max((folder / "runs").glob("run-*"))
 
 
 def launch(args):

@@ -4,7 +4,7 @@ name: bica-captions
 project: densecap3d
 method: bayes
 metric: {name: val/cider@0.5, goal: maximize}
-early_terminate: {type: hyperband, min_iter: 3, eta: 3}  # compares trials at their 3rd and 9th validation
+early_terminate: {type: hyperband, min_iter: 3, eta: 3}  # compares trials at their 3rd, 9th and 27th validation
 
 command:
   - ${env}
@@ -17,13 +17,13 @@ command:
   - --schedule.scst.epochs=0
   - --schedule.validate_every=350
   - --evaluation.meteor=false
-  - --wandb.scenes=0
   - ${args}
 
+# W&B's Bayes search takes false and null for the first of the values, so they come first.
 parameters:
   schedule.mle.lr: {distribution: log_uniform_values, min: 3.0e-5, max: 1.0e-3}
-  schedule.mle.detector_lr: {values: [1.0e-6, 1.0e-5, null]}
+  schedule.mle.detector_lr: {values: [null, 1.0e-6, 1.0e-5]}
   schedule.mle.frozen: {values: [[], [detector]]}
-  schedule.mle.augmentation.quarter_turns: {values: [true, false]}
+  schedule.mle.augmentation.quarter_turns: {values: [false, true]}
   model.loss.caption: {distribution: log_uniform_values, min: 1.0, max: 20.0}
   model.network.caption_layers: {values: [2, 4]}

@@ -4,7 +4,7 @@ name: spacap3d-captions
 project: densecap3d
 method: bayes
 metric: {name: val/cider@0.5, goal: maximize}
-early_terminate: {type: hyperband, min_iter: 3, eta: 3}  # compares trials at their 3rd and 9th validation
+early_terminate: {type: hyperband, min_iter: 3, eta: 3}  # compares trials at their 3rd, 9th and 27th validation
 
 command:
   - ${env}
@@ -15,12 +15,12 @@ command:
   - --schedule.detect.epochs=0
   - --schedule.validate_every=600
   - --evaluation.meteor=false
-  - --wandb.scenes=0
   - ${args}
 
+# W&B's Bayes search takes false and null for the first of the values, so they come first.
 parameters:
   schedule.mle.lr: {distribution: log_uniform_values, min: 1.0e-4, max: 3.0e-3}
-  schedule.mle.final_lr: {values: [1.0e-5, null]}
+  schedule.mle.final_lr: {values: [null, 1.0e-5]}
   model.loss.relation: {distribution: log_uniform_values, min: 0.01, max: 1.0}
   model.network.dropout: {values: [0.0, 0.1, 0.2]}
   model.network.encoder_layers: {values: [2, 4, 6]}

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import zipfile
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -22,7 +21,7 @@ SCORES = [
 CONFIGS = sorted(
     str(path.relative_to(SHIPPED)) for path in SHIPPED.rglob("*.yaml") if "sweeps" not in path.parts
 )
-CONFIGS = [name for name in CONFIGS if name != "wandb.yaml"]
+CONFIGS = [name for name in CONFIGS if name not in ("wandb.yaml", "compile.yaml", "gpt2.yaml")]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def trained(rooms, tmp_path_factory):
 
 
 def test_a_run_has_its_files_and_says_how_it_was_made(trained):
-    names = {str(path.relative_to(trained)) for path in trained.rglob("*.*")}
+    names = {str(path.relative_to(trained)) for path in trained.rglob("[!.]*.*")}
     checkpoints = {f"checkpoints/{name}.ckpt" for name in ("last", "best-detect", "best-mle", "best-scst")}
     assert names == {"config.yaml", "metrics.csv", "results.json", *checkpoints}
     report = results(trained)
@@ -128,7 +127,7 @@ def test_init_from_takes_the_weights_and_only_the_detector_if_asked(trained, roo
     still = "--schedule.scst.lr=0", "--schedule.scst.frozen=[detector, context, prompter]"
     torch.testing.assert_close(weights(run([*args, *still], tmp_path)), source, rtol=0, atol=0)
     other = [*args, "--model.network.context=none", *epoch_args(0, 1, 0), "--schedule.mle.frozen=[detector]"]
-    assert "best-mle.ckpt do not fit" in refused(other, capsys)
+    assert "best-mle.ckpt has another prompter" in refused(other, capsys)
     started = weights(run([*other, "--model.init_captions=false"], tmp_path))
     assert all(torch.equal(value, source[name]) for name, value in started.items() if ".detector." in name)
 
@@ -142,7 +141,7 @@ def test_a_resumed_run_takes_new_flags(trained, tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
-    model = "spacap3d" if "spacap3d" in name else "bica"
+    model = next((model for model in ("spacap3d", "vote2cap-pp") if model in name), "bica")
     report = results(
         run([*fit_args(model, rooms, tmp_path, config=name), "--trainer.limit_train_batches=1"], tmp_path)
     )
@@ -151,14 +150,14 @@ def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
 
 def test_a_config_builds_on_each_of_several_bases_once_wherever_it_lies(tmp_path):
     for config in ("small/plans-fast", shutil.copytree(SHIPPED, tmp_path / "copy") / "small/plans-fast.yaml"):
-        names = [Path(arg).name for arg in expand(["--config=bica", f"--config={config}"])]
+        names = [arg.path.name for arg in expand(["--config=bica", f"--config={config}"])]
         assert names == ["bica.yaml", "bica-fast.yaml", "rooms.yaml", "plans.yaml", "plans-fast.yaml"]
 
 
 def test_a_detector_with_other_heads_is_refused_with_the_settings_that_fit(rooms, tmp_path, capsys):
     paper = fit_args("bica", rooms, tmp_path, (1, 0, 0))
     start = f"--model.init_from={run(paper, tmp_path) / 'checkpoints/best-detect.ckpt'}"
-    assert "has other box heads" in refused([*paper, start, "--model.network.detector.sizes=log"], capsys)
+    assert "has another detector" in refused([*paper, start, "--model.network.detector.sizes=log"], capsys)
     fast = [*fit_args("bica", rooms, tmp_path, (0, 1, 0), "bica-fast"), start]
     remedy = refused(fast, capsys).split(" set ")[1].replace(" and ", " ").split()
     assert list(results(run([*fast, *remedy], tmp_path))["phases"]) == ["mle"]
@@ -205,7 +204,7 @@ def test_configs_with_one_base_combine():
         (["--config", "bica.yaml", "--schedule.clip=0"], "clip must be above 0"),
         (["--config", "bica.yaml", "--trainer.gradient_clip_val=1"], "set schedule.clip"),
         (["--config", "bica.yaml", "--trainer.precision=bf16-true"], "use a mixed one"),
-        ([], "model"),
+        ([], "needs a --config"),
     ],
 )
 def test_mistakes_get_one_message_and_leave_no_run(args, expected, tmp_path, monkeypatch, capsys):
@@ -256,13 +255,17 @@ def test_full_size_spacap3d_starts_from_a_published_detector(real_data, tmp_path
 
 def test_arrays_multiview_features_and_nr3d_train(real_data, rooms, tmp_path):
     with h5py.File(tmp_path / "enet.hdf5", "w") as file:
-        file["scene0000_00"] = np.random.default_rng(0).random((50_000, 128), np.float32)
+        xyz = np.load(real_data / "scannet_data/scene0000_00_vert.npy")[:, :3]
+        file["scene0000_00"] = np.sin(xyz @ np.random.default_rng(0).random((3, 128))).astype(np.float32)
     arrays = [f"--data.scans={real_data / 'scannet_data'}", f"--data.multiview={tmp_path / 'enet.hdf5'}"]
     captions = f"--data.annotations={real_data / 'scanrefer/ScanRefer_filtered_train.json'}"
     folder = run(
         [*fit_args("bica", rooms, tmp_path), *arrays, captions, "--model.features.multiview=true"], tmp_path
     )
-    assert weights(folder, "best-scst")["network.detector.tokenizer.mlp.linears.0.weight"].shape[1] == 138
+    assert (
+        weights(folder, "best-scst")["network.detector.backbone.tokenizer.mlp.linears.0.weight"].shape[1]
+        == 138
+    )
     nr3d = run([*fit_args("bica", rooms, tmp_path), f"--data.annotations={rooms / 'nr3d.csv'}"], tmp_path)
     assert results(nr3d)["objects"] > 0
 

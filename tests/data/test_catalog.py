@@ -145,7 +145,7 @@ def test_predict_prefers_test_scans(root):
     shutil.copy(scan_file(root, MESH), folder / f"scene0707_00{MESH}")
     (root / "scannet" / LABEL_MAP).unlink()
     [batch] = opened(root, root / "cache", splits=["predict"], annotations=None).predict_dataloader()
-    assert batch.scene_ids == ["scene0707_00"] and not batch.present.any() and (batch.point_box == -1).all()
+    assert batch.scene_ids == ["scene0707_00"] and not batch.box_mask.any() and (batch.point_box == -1).all()
 
 
 @pytest.mark.parametrize("arrays", [False, True])

@@ -53,8 +53,8 @@ def test_boxes_follow_their_points(data):
             )
             assert batch.rest_center[row, : len(objects)].tolist() == objects.center.tolist()
             assert batch.label[row, : len(objects)].tolist() == objects.label.tolist()
-            assert not batch.present[row, len(objects) :].any()
-            cropped += len(objects) - batch.present[row].sum()
+            assert not batch.box_mask[row, len(objects) :].any()
+            cropped += len(objects) - batch.box_mask[row].sum()
     assert cropped
 
 
@@ -74,13 +74,13 @@ def test_captions_describe_their_present_boxes(data, choice):
         for key, row, slot, words in captions:
             assert (
                 key == (batch.scene_ids[row], data.objects(key[0]).object_id[slot])
-                and batch.present[row, slot]
+                and batch.box_mask[row, slot]
             )
             assert tuple(data.vocabulary.tokens(words.tolist())) in references[key]
         for row, name in enumerate(batch.scene_ids):
             ids = [
                 object_id
-                for object_id, kept in zip(data.objects(name).object_id, batch.present[row], strict=False)
+                for object_id, kept in zip(data.objects(name).object_id, batch.box_mask[row], strict=False)
                 if kept
             ]
             counts = [
@@ -92,7 +92,7 @@ def test_captions_describe_their_present_boxes(data, choice):
 
 def test_assigned_vocabulary_is_used_and_survives_opening_again(data):
     batches(data)
-    data.vocabulary = Vocabulary([*SPECIALS, "the"])
+    data.encode_with(Vocabulary([*SPECIALS, "the"]))
     data.open(INPUTS, ["val", "train"], undescribed=True, seed=0)
     assert set(batches(data)[0].caption_words.unique().tolist()) == {0, UNK, 4}
 
@@ -120,7 +120,13 @@ def test_ranks_share_the_scenes_in_equal_batch_counts(rooms, cache, processes):
     data, train, val = opened(rooms, cache, eval_batch_size=2, eval_seeds=2), [], []
     strategy = SimpleNamespace(root_device=torch.device("cpu"))
     for rank in range(processes):
-        data.trainer = SimpleNamespace(global_rank=rank, world_size=processes, strategy=strategy)
+        data.trainer = SimpleNamespace(
+            global_rank=rank,
+            world_size=processes,
+            strategy=strategy,
+            num_devices=processes,
+            overfit_batches=0,
+        )
         train.append(batches(data))
         val.append(list(data.val_dataloader()))
         assert (len(train[-1]), len(val[-1])) == (data.steps(EPOCH), len(data.val_dataloader()))
@@ -149,7 +155,7 @@ def test_trainer_keeps_its_workers_through_changing_epochs(rooms, cache, data):
 
         def training_step(self, batch):
             seen.append(batch)
-            workers.add(parallel.train_dataloader()._iterator._workers[0].pid)
+            workers.add(parallel.train_dataloader().workers._iterator._workers[0].pid)
 
         def on_train_epoch_end(self):
             parallel.epoch = epochs[(self.current_epoch + 1) % 3]
@@ -189,6 +195,6 @@ def test_unusual_scenes(tmp_path):
     for batch in batches(data, batch_size=1, captions=0):
         [name], objects = batch.scene_ids, scenes[batch.scene_ids[0]][1]
         assert batch.points.shape == (1, 512, 10) and batch.points.isfinite().all()
-        assert batch.size.shape == (1, max(objects, 1), 3) and batch.present.any() == (objects > 0)
+        assert batch.size.shape == (1, max(objects, 1), 3) and batch.box_mask.any() == (objects > 0)
         assert (batch.point_box.max() > 128) == (name == "crowded")
         assert (batch.size[0, 0, 2] == 0) == (name in ("flat", "empty"))

@@ -4,7 +4,7 @@ import torch
 
 from densecap3d import read_scan
 from densecap3d.training import SpaCap3DModule
-from densecap3d.training.checkpoints import KEY, to_plain
+from densecap3d.training.weights import in_memory
 
 
 def save_detector(path):
@@ -13,7 +13,7 @@ def save_detector(path):
     module = SpaCap3DModule(points=2500).build(None)
     bias = module.network.detector.head.output.bias
     bias.data[:2] = torch.tensor([-1.0, 1.0])
-    torch.save({"state_dict": module.state_dict(), KEY: to_plain(module.info())}, path)
+    torch.save(in_memory(module).content, path)
     return path
 
 

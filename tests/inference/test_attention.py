@@ -68,7 +68,9 @@ def test_each_variant_gives_what_it_has_for_the_objects_of_describe(variant, sca
             np.testing.assert_allclose(arrays[name].sum(-1), 1, atol=1e-5)
         for name in arrays.keys() & {"target", "tokens"}:
             assert arrays[name].shape[2] == len(record.words)
-    assert all(part.records is None for part in model.module.modules() if isinstance(part, Recordable))
+    assert all(
+        part.records is None for part in model.module.network.modules() if isinstance(part, Recordable)
+    )
 
 
 @pytest.mark.parametrize("beams", [1, 3])

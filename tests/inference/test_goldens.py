@@ -5,7 +5,7 @@ import pytest
 import torch
 from tests.golden import golden_batch, read_json
 
-from densecap3d.inference.published import import_weights
+from densecap3d.checkpoints.published import import_weights
 from densecap3d.ops import box_iou
 from densecap3d.training import BiCAModule, CaptioningModule
 
@@ -48,19 +48,38 @@ def assert_losses(terms, golden):
 
 @pytest.mark.parametrize(("beams", "key"), [(1, "greedy"), (5, "beam5")])
 def test_vote2cap_boxes_and_captions(real_data, vote2cap, beams, key):
-    (scene,) = vote2cap.describe_points(golden_batch(real_data).points, beams)
+    (scene,) = vote2cap.predictor.describe_points(golden_batch(real_data).points, beams)
     assert_proposals(scene, real_data / "golden/vote2cap_fixture.npz")
     assert scene.captions == read_json(real_data, "golden/vote2cap_fixture.json")[key]
 
 
-def test_vote2cap_losses(real_data, vote2cap):
+def first_captions(real_data, module):
     first = {}
     for record in read_json(real_data, "scanrefer/ScanRefer_filtered_train.json"):
         first.setdefault(record["object_id"], record["token"])
-    terms = vote2cap.losses(golden_batch(real_data, vote2cap.vocabulary, [first]))
-    assert_losses(
-        terms | {"total": vote2cap.total(terms)}, read_json(real_data, "golden/vote2cap_fixture.json")["loss"]
+    return golden_batch(real_data, module.vocabulary, [first])
+
+
+def test_vote2cap_losses(real_data, vote2cap):
+    total, terms = vote2cap.losses(first_captions(real_data, vote2cap))
+    assert_losses(terms | {"total": total}, read_json(real_data, "golden/vote2cap_fixture.json")["loss"])
+
+
+def test_vote2cap_pp(real_data):
+    module, golden = (
+        imported(real_data, "vote2cap_pp_fixture.pth"),
+        read_json(real_data, "golden/vote2cap_pp_fixture.json"),
     )
+    assert sum(value.numel() for value in module.parameters()) == 12_481_703 - 264_706  # the angle heads
+    batch = first_captions(real_data, module)
+    (greedy,), (beam,) = (module.predictor.describe_points(batch.points, beams) for beams in (1, 5))
+    assert_proposals(greedy, real_data / "golden/vote2cap_pp_fixture.npz")
+    assert greedy.captions == golden["greedy"]
+    assert [
+        ours if theirs else None for ours, theirs in zip(beam.captions, golden["beam5"], strict=True)
+    ] == golden["beam5"]
+    total, terms = module.losses(batch)
+    assert_losses(terms | {"total": total}, golden["loss"])
 
 
 def test_bica_parameter_count(vote2cap):
@@ -73,7 +92,7 @@ def test_bica_parameter_count(vote2cap):
 )
 def test_published_votenet(real_data, name, columns, found):
     batch = golden_batch(real_data)
-    (scene,) = imported(real_data, f"{name}.pth").describe_points(batch.points[..., list(columns)])
+    (scene,) = imported(real_data, f"{name}.pth").predictor.describe_points(batch.points[..., list(columns)])
     assert_proposals(scene, real_data / f"golden/{name}.npz")
     assert scene.captions == []
     overlap = box_iou(scene.center[scene.kept, None], scene.size[scene.kept, None], batch.center, batch.size)
@@ -81,8 +100,8 @@ def test_published_votenet(real_data, name, columns, found):
 
 
 def test_spacap3d_captions(real_data, spacap3d):
-    found, _ = spacap3d.propose(golden_batch(real_data).points)
-    assert spacap3d.caption(found, [range(256)]) == [
+    found, _ = spacap3d.predictor.propose(golden_batch(real_data).points)
+    assert spacap3d.predictor.caption(found, [range(256)]) == [
         read_json(real_data, "golden/spacap3d_fixture.json")["greedy"]
     ]
 
@@ -90,9 +109,9 @@ def test_spacap3d_captions(real_data, spacap3d):
 def test_spacap3d_losses(real_data, spacap3d):
     golden = read_json(real_data, "golden/spacap3d_fixture.json")
     captions = [{key: tokens} for key, tokens in golden["loss_captions"].items()]
-    terms = spacap3d.losses(golden_batch(real_data, spacap3d.vocabulary, captions))
-    detection = spacap3d.total({name: terms[name] for name in terms.keys() - {"caption", "relation"}}) / 10
-    assert_losses(terms | {"detection": detection, "total": spacap3d.total(terms)}, golden["loss"])
+    batch = golden_batch(real_data, spacap3d.vocabulary, captions)
+    (total, terms), detection = spacap3d.losses(batch), spacap3d.losses(batch, ["detection"]).total / 10
+    assert_losses(terms | {"detection": detection, "total": total}, golden["loss"])
 
 
 @pytest.mark.gpu
@@ -102,7 +121,7 @@ def test_vote2cap_on_a_gpu(real_data):
         imported(real_data, "vote2cap_fixture.pth").cuda(),
         np.load(real_data / "golden/vote2cap_fixture.npz"),
     )
-    (scene,) = module.describe_points(golden_batch(real_data).points.cuda())
+    (scene,) = module.predictor.describe_points(golden_batch(real_data).points.cuda())
     same = np.abs(scene.center.numpy() - golden["center"]).max(1) < 1e-3
     assert same.sum() >= 250
     assert len(set(read_json(real_data, "golden/vote2cap_fixture.json")["beam5"]) - set(scene.captions)) <= 2

@@ -8,8 +8,8 @@ from tests.golden import golden_batch, read_json
 from tests.inference.detectors import read_room, save_detector
 
 from densecap3d import InputError, load, read_scan
+from densecap3d.checkpoints.published import import_weights
 from densecap3d.formats.mesh import read_mesh
-from densecap3d.inference.published import import_weights
 from densecap3d.ops import box_iou
 
 

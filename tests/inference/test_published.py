@@ -5,8 +5,8 @@ import torch
 from tests.tiny import data_args, refused, results, run
 
 import densecap3d
+from densecap3d.checkpoints.published import _load, import_weights
 from densecap3d.cli.main import main
-from densecap3d.inference.published import _load, import_weights
 from densecap3d.structures.inputs import Features
 
 FIRST = "backbone_net.sa1.mlp_module.layer0.conv.weight"
@@ -58,7 +58,7 @@ def test_an_imported_captioner_is_validated_from_its_file_alone(real_data, vocab
 def test_each_published_votenet_is_recognised_by_its_channels(edited, channels, features):
     path = edited("votenet_xyz.pth", lambda state: state.update({FIRST: torch.ones(64, channels, 1, 1)}))
     module = densecap3d.load(path).module
-    assert (module.features, module.can_caption) == (features, False)
+    assert (module.inputs.features, module.can_caption) == (features, False)
 
 
 def test_the_base_model_of_a_multi_gpu_run_is_recognised(edited, vocabulary):
@@ -101,11 +101,6 @@ def test_a_vote2cap_detector_needs_no_vocabulary(edited):
         ("votenet_xyz.pth", lambda state: state.__delitem__("vgen.conv3.bias"), "output.bias is missing"),
         ("votenet_xyz.pth", lambda state: torch.nn.Linear(2, 2).state_dict(), "another network"),
         ("votenet_xyz.pth", lambda state: [1, 2], "another network"),
-        (
-            "vote2cap_fixture.pth",
-            lambda content: setattr(content["args"], "detector", "detector_v2"),
-            "DETR++",
-        ),
         ("vote2cap_fixture.pth", lambda content: None, "--vocabulary"),
     ],
 )
@@ -123,3 +118,12 @@ def test_a_vocabulary_of_another_size_is_refused(real_data, tmp_path):
     )
     with pytest.raises(densecap3d.InputError, match=r"words\.json has 5 words, but .* 3433"):
         import_weights(real_data / "weights/spacap3d_fixture.pth", path)
+
+
+@pytest.mark.parametrize("name", ["vote2cap_fixture.pth", "vote2cap_pp_fixture.pth"])
+def test_a_file_without_its_args_gives_the_same_checkpoint(real_data, edited, name):
+    stripped = edited(name, lambda content: {"model": content["model"]})
+    words = real_data / "weights/ScanRefer_vocabulary.json"
+    whole, bare = import_weights(real_data / "weights" / name, words), import_weights(stripped, words)
+    assert (bare.info.model, bare.info.settings) == (whole.info.model, whole.info.settings)
+    torch.testing.assert_close(bare.weights(), whole.weights(), rtol=0, atol=0)

@@ -14,7 +14,7 @@ def problem(seed, proposals=5):
         center=torch.rand(2, 4, 3),
         size=torch.rand(2, 4, 3),
         label=torch.randint(18, (2, 4)),
-        present=torch.tensor([[True, False, True, True], [False] * 4]),
+        box_mask=torch.tensor([[True, False, True, True], [False] * 4]),
     )
     return [torch.rand(3, 2, proposals, width) for width in (19, 3, 3)], batch
 
@@ -23,7 +23,7 @@ def problem(seed, proposals=5):
 def test_each_layer_gets_the_cheapest_matching(seed):
     (logits, center, size), batch = problem(seed)
     matched, slots = match(logits, center, size, batch, MatchingCost()), [0, 2, 3]
-    assert (matched[:, ~batch.present] == -1).all()
+    assert (matched[:, ~batch.box_mask] == -1).all()
     for layer in range(3):
 
         def cost(rows, layer=layer):
@@ -38,7 +38,7 @@ def test_each_layer_gets_the_cheapest_matching(seed):
 def test_non_finite_proposals_are_passed_over():
     (logits, center, size), batch = problem(0)
     center[:, :, 0], logits[:, :, 1] = torch.nan, torch.inf
-    assert set(match(logits, center, size, batch, MatchingCost())[:, batch.present].flatten().tolist()) == {
+    assert set(match(logits, center, size, batch, MatchingCost())[:, batch.box_mask].flatten().tolist()) == {
         2,
         3,
         4,
@@ -62,7 +62,7 @@ def crowded():
         center=true,
         size=torch.ones_like(true),
         label=torch.tensor([[2, 4, 6]]),
-        present=torch.tensor([[True, True, False]]),
+        box_mask=torch.tensor([[True, True, False]]),
     )
     return center, torch.ones_like(center), batch, torch.tensor([[[1, 0, -1]]])
 

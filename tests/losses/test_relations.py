@@ -42,7 +42,7 @@ def test_labels_are_those_of_the_mirrored_and_turned_boxes(rooms, tmp_path, monk
     monkeypatch.setenv("PL_GLOBAL_SEED", str(seed))
     exact = Augmentation(mirror=True, quarter_turns=True, shift=0.5)
     _, batch = built_with_batch(tiny_module("spacap3d"), rooms, tmp_path, exact)
-    pairs = batch.present[:, :, None] & batch.present[:, None]
+    pairs = batch.box_mask[:, :, None] & batch.box_mask[:, None]
     assert torch.equal(relation_labels(batch)[pairs], box_relations(batch.center, batch.size)[pairs])
 
 

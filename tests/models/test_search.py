@@ -5,6 +5,7 @@ from densecap3d.models import search as searching
 from densecap3d.models.attention import BlockSpec
 from densecap3d.models.language import CaptionDecoder, Prompt
 from densecap3d.models.search import search
+from densecap3d.ops import shapes
 from densecap3d.text.vocabulary import EOS, PAD, SOS, Vocabulary
 
 WORDS, LENGTH, OBJECTS = 9, 7, 5
@@ -14,13 +15,12 @@ def decoder_and_prompt(seed, cross, start):
     torch.manual_seed(seed)
     decoder = CaptionDecoder(BlockSpec(8, 2, 16, 0.1), 2, WORDS, LENGTH, cross=cross, tied=False).eval()
     decoder.classifier.weight.data *= 3
-    memories = decoder.remember(torch.randn(OBJECTS, 3, 8)) if cross else ()
-    return decoder, Prompt(torch.randn(OBJECTS, start, 8), memories)
+    return decoder, Prompt(torch.randn(OBJECTS, start, 8), torch.randn(OBJECTS, 3, 8) if cross else None)
 
 
 def plain_search(decoder, prompt, row, beams):
     """One object, with no cache and no early stop: every sentence is run whole, at every step."""
-    one = Prompt(prompt.start[row, None], [memory.select(torch.tensor([row])) for memory in prompt.memories])
+    one = Prompt(*(part if part is None else part[row, None] for part in prompt))
     live, ended = [[]], []
     for step in range(1, LENGTH + 1):
         words = [EOS] if step == LENGTH and beams > 1 else sorted(set(range(WORDS)) - {PAD, SOS})
@@ -45,12 +45,41 @@ def test_cached_search_equals_uncached(seed, cross, start, beams, best):
     assert unpadded == [plain_search(decoder, prompt, row, beams)[:best] for row in range(OBJECTS)]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_greedy_caption_beside_the_beams_is_the_one_written_alone(seed):
+    decoder, prompt = decoder_and_prompt(seed, True, 1)
+    both = search(decoder, prompt, 3, 3, greedy=True)
+    for found, alone in (
+        (both[:, :3], search(decoder, prompt, 3, 3)),
+        (both[:, 3:], search(decoder, prompt)),
+    ):
+        assert torch.equal(found, torch.nn.functional.pad(alone, (0, found.shape[2] - alone.shape[2])))
+
+
+@torch.no_grad()
+def test_captions_that_never_fork_get_the_log_probabilities_of_whole_ones():
+    decoder, prompt = decoder_and_prompt(0, True, 2)
+    captions, objects = torch.randint(EOS + 1, WORDS, (OBJECTS, 3, 4)), torch.arange(OBJECTS)
+    expected, decoding = decoder.log_probs(prompt, captions), decoder.begin(prompt, 3, forks=False)
+    for step in range(4):
+        words = captions[objects, :, step]
+        torch.testing.assert_close(
+            decoding.log_probs.gather(2, words[..., None])[..., 0], expected[objects, :, step]
+        )
+        decoding.extend(words, None)
+        decoding.keep(torch.arange(1, len(objects)))
+        objects = objects[1:]
+
+
 @pytest.mark.parametrize("beams", [1, 3])
-def test_checking_for_the_end_less_often_changes_nothing(monkeypatch, beams):
+@pytest.mark.parametrize("greedy", [False, True])
+def test_a_search_of_fixed_shapes_writes_the_same(monkeypatch, beams, greedy):
     decoder, prompt = decoder_and_prompt(0, True, 1)
-    expected = search(decoder, prompt, beams, beams)
-    monkeypatch.setattr(searching, "CHECK_INTERVALS", {"cpu": 4})
-    found = search(decoder, prompt, beams, beams)
+    expected = search(decoder, prompt, beams, beams, greedy=greedy)
+    monkeypatch.setattr(shapes, "FIXED_EVERYWHERE", True)
+    monkeypatch.setattr(searching, "CHECK_INTERVAL", 4)
+    found = search(decoder, prompt, beams, beams, greedy=greedy)
+    assert found.shape[2] == LENGTH
     assert torch.equal(found[..., : expected.shape[-1]], expected)
     assert (found[..., expected.shape[-1] :] == PAD).all()
 

@@ -9,8 +9,11 @@ import torch
 from tests.tiny import data_args, refused, results, run, tiny_module
 
 import densecap3d
+from densecap3d.checkpoints.format import KEY, Checkpoint
+from densecap3d.formats.atomic import atomic_path
 from densecap3d.text.vocabulary import Vocabulary
-from densecap3d.training.checkpoints import KEY, AtomicCheckpointIO, to_plain
+from densecap3d.training.saving import AtomicCheckpointIO
+from densecap3d.training.weights import in_memory
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -19,7 +22,7 @@ SAMPLES = Path(__file__).parent / "samples"
 def content():
     module = tiny_module("bica").build(Vocabulary.from_captions([["a", "chair"]]))
     module.can_caption = True
-    return {"state_dict": module.state_dict(), KEY: to_plain(module.info())}
+    return in_memory(module).content
 
 
 class MakesFolder:
@@ -47,14 +50,14 @@ def class_path(folder):
     ("change", "expected"),
     [
         (edit("extra", value=lambda folder: MakesFolder(folder / "ran")), "code we do not run"),
-        (edit(KEY, "settings", "network", value=class_path), "names a class"),
-        (edit(KEY, "run", "data", value=class_path), "names a class"),
-        (edit(KEY, "model", value="os.mkdir"), "import the module"),
-        (edit(KEY, "format_version", value=2), "checkpoint format 2"),
+        (edit(KEY, "architecture", value=class_path), "os.mkdir is no Architecture"),
+        (edit(KEY, "settings", "backbone", value=class_path), "os.mkdir is no Backbone"),
+        (edit(KEY, "settings", "backbone", value="os.mkdir"), "does not take"),
+        (edit(KEY, "format_version", value=3), "checkpoint format 3"),
         (edit(KEY, value=None), "checkpoint|another network"),
         (edit(KEY, "settings", value=[]), "damaged"),
-        (edit(KEY, "settings", "network", "depth", value=3), "depth"),
-        (edit(KEY, "classes", value=["cat"]), "other classes"),
+        (edit(KEY, "architecture", "init_args", "depth", value=3), "depth"),
+        (edit(KEY, "classes", value=["cat"]), "class_head.output.weight is"),
         (edit(KEY, "vocabulary", value=["pad_", "unk", "sos", "eos"]), "decoder.embedding.weight is"),
         (edit("state_dict", "network.decoder.norm.bias", value=torch.full([16], torch.nan)), "not finite"),
         (edit("state_dict", "network.spare", value=torch.ones(1)), "spare has no place"),
@@ -66,7 +69,7 @@ def test_a_bad_checkpoint_is_named_and_runs_no_code(content, rooms, tmp_path, ca
     torch.save(content, path := tmp_path / "bad.ckpt")
     with pytest.raises(densecap3d.InputError, match=expected):
         densecap3d.load(path)
-    assert str(path) in refused(["validate", "--ckpt_path", path], capsys)
+    assert str(path) in refused(["validate", "--ckpt_path", path, *data_args(rooms, tmp_path)], capsys)
     assert not (tmp_path / "ran").exists()
 
 
@@ -75,6 +78,36 @@ def test_a_cut_checkpoint_is_named(content, tmp_path, capsys, share):
     torch.save(content, path := tmp_path / "cut.ckpt")
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     assert f"{path}: " in refused(["validate", "--ckpt_path", path], capsys)
+
+
+@pytest.mark.parametrize("damage", ["os.mkdir", class_path, lambda folder: json.dumps(class_path(folder))])
+@pytest.mark.parametrize("place", [("data", "source"), ("schedule", "optimizer"), ("schedule", "mle")])
+def test_a_runs_saved_settings_cannot_name_code(content, tmp_path, capsys, place, damage):
+    content[KEY]["run"] = {place[0]: {}}
+    edit(KEY, "run", *place, value=damage)(content, tmp_path)
+    torch.save(content, path := tmp_path / "bad.ckpt")
+    assert str(path) in refused(["validate", "--ckpt_path", path], capsys)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_flipped_bit_is_refused_or_changes_nothing(content, tmp_path):
+    torch.save(content, path := tmp_path / "flipped.ckpt")
+    whole, rng, caught = path.read_bytes(), np.random.default_rng(0), 0
+    for place in (*rng.integers(len(whole), size=30), *(len(whole) - 1 - rng.integers(4000, size=30))):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << rng.integers(8)]) + whole[place + 1 :])
+        try:
+            torch.testing.assert_close(Checkpoint.read(path).weights(), content["state_dict"], rtol=0, atol=0)
+        except densecap3d.InputError as error:
+            caught += str(path) in str(error)
+    assert caught > 20
+
+
+def test_a_full_disk_is_named_for_any_file(tmp_path):
+    with (
+        pytest.raises(OSError, match=r"No space left.*results\.json"),
+        atomic_path(tmp_path / "results.json"),
+    ):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(content, tmp_path, monkeypatch):

@@ -73,7 +73,7 @@ def test_a_run_resumes_exactly_but_not_with_another_optimiser(rooms, tmp_path, c
     args = fit_args("bica-fast", rooms, tmp_path)
     unbroken, folder = run(args, tmp_path), run([*args, "--trainer.max_steps=6"], tmp_path)
     resume = [*args, f"--ckpt_path={folder / 'checkpoints/last.ckpt'}"]
-    assert "is from another optimiser" in refused([*resume, "--schedule.optimizer=adam"], capsys)
+    assert "with schedule.optimizer muon, not adam" in refused([*resume, "--schedule.optimizer=adam"], capsys)
     torch.testing.assert_close(weights(run(resume, tmp_path)), weights(unbroken), rtol=0, atol=0)
     with_adam = weights(run([*args, "--schedule.optimizer=adam"], tmp_path))
     assert not any(

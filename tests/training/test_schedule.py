@@ -9,7 +9,6 @@ from tests.tiny import fit, logged, results, tiny_module, weights
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.phases import Phase
 from densecap3d.training.schedule import Schedule
-from densecap3d.training.scst import SelfCritical
 
 FROZEN = ("detector", "context")
 
@@ -40,9 +39,9 @@ class Spy(Callback):
 class Scripted(Evaluation):
     """Scores that peak at each phase's first validation."""
 
-    def take_results(self):
+    def _score(self, scenes):
         self.calls = getattr(self, "calls", 0) + 1
-        return super().take_results() | dict.fromkeys(("map@0.5", "cider@0.5"), 100 - self.calls)
+        return super()._score(scenes) | dict.fromkeys(("map@0.5", "cider@0.5"), 100 - self.calls)
 
 
 @pytest.mark.parametrize(
@@ -89,13 +88,13 @@ def test_learning_rates():
 @pytest.mark.parametrize("model", ["bica", "spacap3d"])
 def test_scst_raises_the_reward(rooms, tmp_path, model):
     """On one object, so that the reward moves by learning alone and not by the draw of scenes and points."""
-    module, critic = tiny_module(model), SelfCritical()
-    fit(module, rooms, tmp_path, Schedule(mle=Phase(15, 3, 1e-2, captions="all"), clip=1.0), scst=critic)
-    batch = next(iter(module.data.train_dataloader()))
+    module = tiny_module(model)
+    fit(module, rooms, tmp_path, Schedule(mle=Phase(15, 3, 1e-2, captions="all"), clip=1.0))
+    batch = next(iter(module.trainer.datamodule.train_dataloader()))
     batch.caption_keys = batch.caption_keys[:1]
     optimizer, rewards = torch.optim.Adam(module.eval().network.decoder.parameters(), 1e-3), []
     for _ in range(30):
-        terms = critic.loss(module, batch)
+        terms = module.losses(batch, ["scst"]).terms
         optimizer.zero_grad()
         terms["caption"].backward()
         optimizer.step()

@@ -19,7 +19,6 @@ from tests.training.wandb_server import Server
 from densecap3d.cli.configs import SHIPPED, expand
 from densecap3d.cli.trainer import CLI
 from densecap3d.training import CaptioningModule, tracking
-from densecap3d.training.schedule import CRITERIA
 
 SWEEPS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(SHIPPED.glob("sweeps/*.yaml"))}
 OVERLAY = ["--config", "wandb.yaml"]
@@ -88,7 +87,15 @@ def test_the_table_and_the_scenes_show_the_captions_as_text(rooms, tmp_path, mon
     text = '</script><b>"é" [red]'
     monkeypatch.setattr("densecap3d.text.vocabulary.Vocabulary.decode", lambda *_: text)
     monkeypatch.setattr(CaptioningModule, "validation_step", find_two_true_boxes)
-    folder = run([*fit_args("bica", rooms, tmp_path, (1, 1, 0)), *OVERLAY, "--wandb.scenes=100"], tmp_path)
+    folder = run(
+        [
+            *fit_args("bica", rooms, tmp_path, (1, 1, 0)),
+            *OVERLAY,
+            "--wandb.scenes=100",
+            "--wandb.captions=100",
+        ],
+        tmp_path,
+    )
     report = results(folder)
 
     (path,) = folder.glob("wandb/offline-*/files/media/table/val/captions_*")
@@ -106,6 +113,24 @@ def test_the_table_and_the_scenes_show_the_captions_as_text(rooms, tmp_path, mon
         true = np.array([box["corners"] for box in scene["boxes"] if tuple(box["color"]) == tracking.TRUE])
         inside = ((xyz >= true.min(1) - 1e-3) & (xyz <= true.max(1) + 1e-3)).all(-1)
         assert inside.any(0).all()
+
+
+def test_no_scan_or_caption_is_uploaded_unasked(rooms, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr(CaptioningModule, "validation_step", find_two_true_boxes)
+    (first := tmp_path / "config.yaml").write_text(
+        "# lightning.pytorch==2.6.6\nwandb: {captions: 100, scenes: 2}"
+    )
+    args = [
+        *fit_args("bica", rooms, tmp_path, (1, 1, 0)),
+        "--config",
+        first,
+        *OVERLAY,
+        "--evaluation.examples=3",
+    ]
+    (logged_run,) = run(args, tmp_path).glob("wandb/offline-*")
+    assert not list(logged_run.glob("files/media"))
+    assert b"reference:" not in next(logged_run.glob("*.wandb")).read_bytes()
 
 
 def test_the_real_agent_runs_two_trials_of_a_shipped_sweep(rooms, tmp_path, server):
@@ -173,9 +198,11 @@ def test_every_sweep_parses_and_follows_a_score_of_its_phase(name):
     sweep = SWEEPS[name]
     assert [*sweep["command"][:3], sweep["command"][-1]] == ["${env}", "lightning", "fit", "${args}"]
     assert sweep["early_terminate"]["type"] == "hyperband"
+    for parameter in sweep["parameters"].values():  # the Bayes search reads a falsy value as the first
+        assert all(parameter.get("values", [])[1:])
     for values in corners(sweep):
-        (phase,) = parsed(sweep["command"][3:-1], values).config_init["schedule"].active
-        assert sweep["metric"] == {"name": f"val/{CRITERIA[phase]}", "goal": "maximize"}
+        (phase,) = parsed(sweep["command"][3:-1], values).config_init["schedule"].active.values()
+        assert sweep["metric"] == {"name": f"val/{phase.keep}", "goal": "maximize"}
 
 
 def test_values_are_understood_as_python_prints_them():

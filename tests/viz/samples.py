@@ -51,7 +51,7 @@ def untrained(variant):
         network.detector.head.output.weight *= 0.1
         network.detector.head.output.bias[1] += 2  # objectness
         network.decoder.classifier.weight[EOS] *= 0.5
-    return Model(module)
+    return Model(module.predictor)
 
 
 def two_boxes(name="room", captions=("a red chair", "a blue table")):

@@ -27,11 +27,11 @@ def run(command: str, args: list[str]) -> None:
     if given.out.exists():
         raise InputError(f"{given.out} exists already: remove it, or choose another --out")
 
-    from densecap3d.inference.published import import_weights
-    from densecap3d.training.checkpoints import AtomicCheckpointIO
+    from densecap3d.checkpoints.published import import_weights
+    from densecap3d.formats.tensors import save_tensors
 
     checkpoint = import_weights(given.file, given.vocabulary, given.position)
-    AtomicCheckpointIO().save_checkpoint(checkpoint.content, given.out)
+    save_tensors(checkpoint.content, given.out)
     info = checkpoint.info
     features = Features(**info.settings["features"]).names
     output = f"captions with {len(info.vocabulary)} words" if info.vocabulary else "boxes and no captions"

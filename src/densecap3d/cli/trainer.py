@@ -3,33 +3,34 @@
 import argparse
 import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
+from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from densecap3d import training
-from densecap3d.cli.configs import expand, options
+from densecap3d.checkpoints.format import Checkpoint
+from densecap3d.checkpoints.published import open_weights
+from densecap3d.checkpoints.transfer import check_same_network
+from densecap3d.cli.configs import Config, expand, options
+from densecap3d.cli.imports import import_modules
+from densecap3d.cli.saved import SECTIONS, saved_config
 from densecap3d.data.datamodule import ScanDataModule
-from densecap3d.inference.published import open_weights
 from densecap3d.structures.errors import InputError
 from densecap3d.training import CaptioningModule
-from densecap3d.training.checkpoints import Checkpoint
-from densecap3d.training.evaluation import Evaluation
-from densecap3d.training.folder import RunFolder
-from densecap3d.training.saving import Saving
-from densecap3d.training.schedule import Schedule
-from densecap3d.training.scst import SelfCritical
+from densecap3d.training.options import DEFAULTS
+from densecap3d.training.preparation import initial_weights, open_training_data
 from densecap3d.training.tracking import Tracking, under_agent
-from densecap3d.training.trainer import DEFAULTS, make_trainer
+from densecap3d.training.trainer import CaptionTrainer
 
-SAVED_CALLBACKS = {"schedule": Schedule, "scst": SelfCritical, "evaluation": Evaluation, "saving": Saving}
-SAVED_SECTIONS = ("seed_everything", "data", *SAVED_CALLBACKS)  # those that can name no class
-CALLBACKS = SAVED_CALLBACKS | {"wandb": Tracking}  # a checkpoint must never turn on uploads
+ELSEWHERE = {"--optimizer": "schedule.optimizer", "--lr_scheduler": "the rates of schedule.<phase>"}
+"""LightningCLI's options that the schedule has its own settings for."""
 
 
 class Parser(LightningArgumentParser):
@@ -43,8 +44,13 @@ class Parser(LightningArgumentParser):
 class CLI(LightningCLI):
     """Parses one command's settings and builds its model, data and trainer."""
 
-    def __init__(self, command: str, args: list[str]) -> None:
-        self.command = command
+    trainer: CaptionTrainer
+    model: CaptioningModule
+    datamodule: ScanDataModule
+
+    def __init__(self, command: str, args: Sequence[str | Config]) -> None:
+        self.command, self.configs = command, [arg for arg in args if isinstance(arg, Config)]
+        self.checkpoint: Checkpoint | None = None
         super().__init__(
             CaptioningModule,
             ScanDataModule,
@@ -54,63 +60,71 @@ class CLI(LightningCLI):
             seed_everything_default=0,
             parser_class=Parser,
             parser_kwargs={"prog": f"densecap3d {command}"},
-            args=args,
+            args=[arg if isinstance(arg, str) else f"--config={arg.text}" for arg in args],
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for key, callback in CALLBACKS.items():
-            parser.add_class_arguments(callback, key)
+        for key, section in (SECTIONS | {"wandb": Tracking}).items():
+            parser.add_class_arguments(section, key)
         parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to resume or to evaluate.")
+        parser.add_argument(
+            "--import", metavar="MODULE", help="Import your module with the checkpoint's classes."
+        )
         parser.add_argument("--base", help=argparse.SUPPRESS)  # `expand` has seen to it
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
-        self.config.pop("base", None)
+        for name in ("base", "import"):
+            self.config.pop(name, None)
+        for config in self.configs:
+            for name in config.blank:
+                value = self.config.get(name, self.config.get(name.replace("model.", "model.init_args.", 1)))
+                if value is not None and not isinstance(value, Namespace | dict):
+                    raise InputError(
+                        f"{config.path}: {name} has no value. Give it one, or null, or remove the line"
+                    )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         recipe = self.config.clone()
         if self.command == "fit":  # or the saved config would go back into this run's folder
             recipe["ckpt_path"] = None
-        text = self.parser.dump(recipe, skip_none=False)
-        self.model.run_config = {
-            key: value for key, value in yaml.safe_load(text).items() if key in SAVED_SECTIONS
-        }
-        settings, checkpoint = dict(self.config_init["trainer"]), self.config["ckpt_path"]
-        continues = (
-            self.command == "fit" and checkpoint and checkpoint.resolve().match("checkpoints/last.ckpt")
-        )
-        folder = RunFolder(
-            Path(settings["default_root_dir"]), checkpoint.resolve().parents[1] if continues else None, text
-        )
-        return make_trainer(**{key: self.config_init[key] for key in CALLBACKS}, folder=folder, **settings)
+        config = yaml.safe_load(self.parser.dump(recipe, skip_none=False))
+        config.pop("import", None)
+        sections = {key: self.config_init[key] for key in (*SECTIONS, "wandb")}
+        return CaptionTrainer(**sections, config=config, **self.config_init["trainer"])
 
 
-def saved_settings(checkpoint: Checkpoint) -> str:
-    """A checkpoint's settings as a config, which whatever else is on the command line overrides."""
-    info, kind = checkpoint.info, type(CaptioningModule.from_checkpoint(checkpoint))  # which checks it
-    home = training.__name__ if info.model in training.__all__ else kind.__module__  # as configs spell it
-    model = {"class_path": f"{home}.{kind.__qualname__}", "init_args": info.settings}
-    return json.dumps({key: info.run[key] for key in SAVED_SECTIONS if key in info.run} | {"model": model})
-
-
-def parse(command: str, args: list[str]) -> CLI:
+def parse(command: str, args: Sequence[str]) -> CLI:
     """Build what the arguments ask for, on top of the settings in their checkpoint."""
-    given = dict(options(args))
-    if (path := given.get("--ckpt_path")) is None or path == "null":
-        return CLI(command, args)
-    checkpoint = Checkpoint.read(Path(path))
-    if "--config" in given and checkpoint.info.model not in CaptioningModule.models:
-        CLI(command, args)  # imports a model from outside the package
-    saved = f"--config={saved_settings(checkpoint)}"
-    try:
-        return CLI(command, [saved, *args])
-    except InputError:
-        if "--config" in given:  # the likeliest cause is that it is another model's
-            CLI(command, args).model.adopt(checkpoint)
-        raise
+    pairs, expanded = list(options(args)), expand(args)
+    import_modules(value for name, value in pairs if name == "--import" and value)
+    for name, _ in pairs:
+        if ours := ELSEWHERE.get(name.partition(".")[0]):
+            raise InputError(f"{name} is not used: set {ours}")
+    configs = [arg for arg in expanded if isinstance(arg, Config)]
+    named = [yaml.safe_load(config.text).get("ckpt_path") for config in configs]
+    path = dict(pairs).get("--ckpt_path") or next(filter(None, reversed(named)), None)
+    if path in (None, "null"):
+        if not (configs or any(name.startswith(("--model", "-h", "--help", "--print")) for name, _ in pairs)):
+            needed = (
+                "a --config, such as bica.yaml"
+                if command in ("fit", "prepare")
+                else "weights: give --ckpt_path"
+            )
+            raise InputError(f"{command} needs {needed}")
+        return CLI(command, expanded)
+    checkpoint = open_weights(Path(path))
+    alone = None
+    with suppress(ValueError, MisconfigurationException):  # an overlay alone names no model
+        alone = CLI(command, expanded).model if configs else None  # which imports the classes that they name
+    if alone and type(alone).__name__ != checkpoint.info.model:
+        check_same_network(alone.info(), checkpoint)
+    cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command == 'fit'))}", *expanded])
+    cli.checkpoint = checkpoint
+    return cli
 
 
 def plainest(error: BaseException) -> InputError:
@@ -124,31 +138,20 @@ def plainest(error: BaseException) -> InputError:
 def run(command: str, args: list[str]) -> None:
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # about Lightning's use of it
     try:
-        cli = parse(command, expand(args))
+        cli = parse(command, args)
     except (MisconfigurationException, ValueError) as error:
         raise plainest(error) from None
-    model, data, resumed = cli.model, cli.datamodule, cli.config["ckpt_path"]
-    assert isinstance(model, CaptioningModule)
-    if resumed:
-        model.init_from = None
-    elif model.init_from:
-        model.initial = open_weights(model.init_from)
-    elif command not in ("fit", "prepare"):
-        raise InputError(f"{command} needs weights: give --ckpt_path")
-
+    model, data, trainer = cli.model, cli.datamodule, cli.trainer
     if command == "prepare":
-        model.open_data(data, cli.config_init["schedule"].active)
-        rank_zero_info(f"The data is sound, and its cache is ready in {cli.config['data']['cache']}")
-    else:
-        quiet = {
-            "validate": {"verbose": False},
-            "test": {"verbose": False},
-            "predict": {"return_predictions": False},
-        }
-        try:
-            getattr(cli.trainer, command)(model, datamodule=data, ckpt_path=resumed, **quiet.get(command, {}))
-        except MisconfigurationException as error:
-            raise InputError(str(error)) from None
-        except SystemExit:  # stopped by a signal
-            if not under_agent():  # which would count early termination as a failure, and soon give up
-                raise
+        initial_weights(model)
+        open_training_data(model, data, [phase.reads_captions for phase in trainer.schedule.active.values()])
+        rank_zero_info(f"The data is sound, and its cache is ready in {data.cache}")
+        return
+    quiet = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
+    try:
+        getattr(trainer, command)(model, datamodule=data, ckpt_path=cli.checkpoint, **quiet)
+    except MisconfigurationException as error:
+        raise InputError(str(error)) from None
+    except SystemExit:  # stopped by a signal
+        if not under_agent():  # which would count early termination as a failure, and soon give up
+            raise

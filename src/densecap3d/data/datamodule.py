@@ -1,34 +1,28 @@
 """Scans and their captions, for Lightning."""
 
-import gc
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import torch
 from lightning import LightningDataModule
-from lightning.fabric.utilities.data import suggested_max_num_workers
-from torch.utils.data import DataLoader
 
 from densecap3d.data.catalog import Catalog, open_catalog
 from densecap3d.data.classes import parse_classes
 from densecap3d.data.dataset import NO_OBJECTS, BatchDataset, Captions, Scans
+from densecap3d.data.loading import PlanLoader, cores, default_workers
 from densecap3d.data.request import ANNOTATIONS, SCANS, Request, Split
-from densecap3d.data.sampling import Draw, Epoch, Plan, PlanSampler, generator
+from densecap3d.data.sampling import Draw, Epoch, Plan, generator
 from densecap3d.data.shards import read_shard
 from densecap3d.data.source import Source
+from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.annotations import Tokens
+from densecap3d.ops.shapes import ragged
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Inputs
 from densecap3d.structures.scan import Objects, References, Scan
-from densecap3d.text.vocabulary import Vocabulary
-
-MAX_WORKERS = 16
+from densecap3d.text.vocabulary import Tokenizer, Vocabulary
 
 
 class ScanDataModule(LightningDataModule):
@@ -80,7 +74,7 @@ class ScanDataModule(LightningDataModule):
         self.multiview = None if multiview is None else Path(multiview).expanduser()
         self.tokens, self.workers, self.predict_split = tokens, workers, predict_split
         self.eval_batch_size, self.eval_seeds = eval_batch_size, eval_seeds
-        self.source, self._classes = source, parse_classes(classes)
+        self.source, self.asked_classes, self._classes = source, classes, parse_classes(classes)
         self.epoch: Epoch | None = None
         self.vocabulary = Vocabulary()
         self._request: Request | None = None
@@ -113,13 +107,23 @@ class ScanDataModule(LightningDataModule):
         )
         if request == self._request:
             return
-        self._catalog: Catalog = open_catalog(request, _cores() if self.workers is None else self.workers)
+        self._catalog: Catalog = open_catalog(request, cores() if self.workers is None else self.workers)
         self._request, self._inputs, self._scans = request, inputs, Scans(self._catalog)
         self._objects: dict[str, Objects] = {}
-        self._loaders: dict[Split, DataLoader] = {}
+        self._loaders: dict[Split, PlanLoader] = {}
         captions = (tokens for group in self.references("train").values() for tokens in group)
         self.vocabulary = Vocabulary.from_captions([*filter(str.strip, tokens)] for tokens in captions)
-        self._encoded_with = self.vocabulary
+        self.encode_with(self.vocabulary)
+
+    def encode_with(self, tokenizer: Tokenizer, length: int = 32) -> None:
+        """Have the training captions in this tokeniser's ids. With fixed shapes, they fill `length` slots."""
+        self._tokenizer, self._length = tokenizer, length
+        self._loaders.pop("train", None)
+
+    @property
+    def loader_failure(self) -> str | None:
+        """What went wrong with a loader's workers, if anything did."""
+        return next((loader.failure for loader in self._loaders.values() if loader.failure), None)
 
     @property
     def fingerprint(self) -> str:
@@ -160,24 +164,21 @@ class ScanDataModule(LightningDataModule):
         """How many batches each process has in an epoch."""
         return len(self._train_plan(epoch))
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> PlanLoader:
         """Always the same loader, which follows `epoch`."""
-        if self._encoded_with.words != self.vocabulary.words:
-            self._loaders.pop("train", None)
-            self._encoded_with = self.vocabulary
         return self._loader("train", lambda: self._train_plan(self.epoch))
 
-    def val_dataloader(self) -> DataLoader:
+    def val_dataloader(self) -> PlanLoader:
         """The described validation scans, or all of them if there are none or `epoch` has no captions."""
         return self._loader(
             "val", lambda: self._eval_plan("val", self.epoch is None or self.epoch.captions != 0)
         )
 
-    def test_dataloader(self) -> DataLoader:
+    def test_dataloader(self) -> PlanLoader:
         """The validation scans again, since ScanNet's test scans have no labels."""
         return self.val_dataloader()
 
-    def predict_dataloader(self) -> DataLoader:
+    def predict_dataloader(self) -> PlanLoader:
         """The test scans, or the described validation scans."""
         return self._loader("predict", lambda: self._eval_plan("predict", True))
 
@@ -186,6 +187,8 @@ class ScanDataModule(LightningDataModule):
             raise RuntimeError(
                 "assign the datamodule's `epoch` before training, as the schedule callback does"
             )
+        if self.trainer and self.trainer.overfit_batches:  # the very same batches in every epoch
+            epoch = replace(epoch, number=0, augmentation=Augmentation())
         names = self.scene_ids("train", described=epoch.captions != 0)
         order = generator("order", self._seed, epoch.number).permutation(len(names))
         draws = [
@@ -202,43 +205,18 @@ class ScanDataModule(LightningDataModule):
         """This process's rank, and the number of processes."""
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
 
-    def _loader(self, split: Split, plan: Callable[[], Plan]) -> DataLoader:
+    def _loader(self, split: Split, plan: Callable[[], Plan]) -> PlanLoader:
         if split not in self._loaders:
-            captions = Captions(self.references(split) if split == "train" else {}, self.vocabulary)
-            device = "cpu" if self.trainer is None else self.trainer.strategy.root_device.type
-            workers = self._default_workers(device) if self.workers is None else self.workers
-            self._loaders[split] = DataLoader(
-                BatchDataset(self._scans, self._inputs, captions),
-                batch_size=None,
-                sampler=PlanSampler(plan),
-                num_workers=workers,
-                persistent_workers=workers > 0,
-                worker_init_fn=_start_worker,
-                pin_memory=device == "cuda",
-                generator=torch.Generator(),
+            trainer, training = self.trainer, split == "train"
+            device = trainer.strategy.root_device if trainer else torch.device("cpu")
+            captions = Captions(self.references(split) if training else {}, self._tokenizer)
+            dataset = BatchDataset(
+                self._scans, self._inputs, captions, self._length if training and not ragged(device) else None
             )
+            workers = (
+                default_workers(device, trainer.num_devices if trainer else 1)
+                if self.workers is None
+                else self.workers
+            )
+            self._loaders[split] = PlanLoader(dataset, plan, workers, pin_memory=device.type == "cuda")
         return self._loaders[split]
-
-    def _default_workers(self, device: str) -> int:
-        """On a CPU, workers take their cores from the training step."""
-        cores = _cores() // (1 if self.trainer is None else self.trainer.num_devices)
-        return min(cores // 8 if device == "cpu" else max(cores - 1, 1), MAX_WORKERS)
-
-
-def _cores() -> int:
-    return suggested_max_num_workers(1) + 1
-
-
-def _start_worker(_: int) -> None:
-    gc.freeze()  # a collection would write to, and so copy, every page of objects that came with the fork
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_obey_only_the_parent, daemon=True).start()
-
-
-def _obey_only_the_parent() -> None:
-    """A scheduler sends SIGTERM to all of a job's processes, but a run needs its workers until it saves."""
-    parent = multiprocessing.parent_process()
-    while parent and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
-        pass
-    os._exit(0)

@@ -24,10 +24,12 @@ from densecap3d.formats.arrays import box_slots, objects_from_boxes
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.inputs import Inputs
 from densecap3d.structures.scan import References, Scan
-from densecap3d.text.vocabulary import PAD, Vocabulary
+from densecap3d.text.vocabulary import PAD, Tokenizer
 
 NO_OBJECTS = objects_from_boxes(np.empty((0, 8)))
-BOX_FIELDS = ("center", "size", "label", "present", "rest_center", "rest_size")
+BOX_FIELDS = ("center", "size", "label", "box_mask", "rest_center", "rest_size")
+BUCKET = 32
+"""With fixed shapes, a batch's box slots and captions are a multiple of this."""
 
 
 class Scans:
@@ -55,9 +57,9 @@ class Scans:
 class Captions:
     """Encoded captions, sorted by scene and object. ScanRefer's tokens of spaces alone are not words."""
 
-    def __init__(self, references: References, vocabulary: Vocabulary) -> None:
+    def __init__(self, references: References, tokenizer: Tokenizer) -> None:
         rows = [(key, tokens) for key in sorted(references) for tokens in references[key]]
-        encoded = [vocabulary.encode(filter(str.strip, tokens)) for _, tokens in rows]
+        encoded = [tokenizer.encode(filter(str.strip, tokens)) for _, tokens in rows]
         self.scene_id = np.array([key[0] for key, _ in rows], str)
         self.object_id = np.array([key[1] for key, _ in rows], np.int64)
         self.starts = np.cumsum([0, *map(len, encoded)])
@@ -76,20 +78,20 @@ class Captions:
             return rows[first + rng.integers(counts)]
         return np.sort(rng.permutation(rows)[:choice])
 
-    def padded(self, rows: np.ndarray) -> np.ndarray:
-        """Word ids (C, T), with T >= 1."""
+    def padded(self, rows: np.ndarray, length: int | None) -> np.ndarray:
+        """Word ids (C, T), where T is `length` or else the longest caption's, and at least 1."""
         starts, ends = self.starts[rows, None], self.starts[rows + 1, None]
-        positions = starts + np.arange((ends - starts).max(initial=1))
+        positions = starts + np.arange(length or (ends - starts).max(initial=1))
         words = np.full(positions.shape, PAD)
         words[positions < ends] = self.words[positions[positions < ends]]
         return words
 
 
 class BatchDataset(Dataset):
-    """Maps a list of draws to their batch."""
+    """Maps a list of draws to their batch. With a caption `length`, batches are padded to a few fixed shapes."""
 
-    def __init__(self, scans: Scans, inputs: Inputs, captions: Captions) -> None:
-        self.scans, self.inputs, self.captions = scans, inputs, captions
+    def __init__(self, scans: Scans, inputs: Inputs, captions: Captions, length: int | None = None) -> None:
+        self.scans, self.inputs, self.captions, self.length = scans, inputs, captions, length
 
     def __getitem__(self, draws: list[Draw]) -> Batch:
         samples = [self._sample(draw) for draw in draws]
@@ -101,6 +103,15 @@ class BatchDataset(Dataset):
         )
         caption_scene = np.repeat(np.arange(len(samples)), [len(sample["captions"]) for sample in samples])
         keys = zip(self.captions.scene_id[rows].tolist(), self.captions.object_id[rows].tolist(), strict=True)
+        words, count = self.captions.padded(rows, self.length), len(rows)
+        slots, boxes = count, max(1, *(len(sample["label"]) for sample in samples))
+        if self.length:
+            slots, boxes = _bucket(count) * bool(draws[0].captions), _bucket(boxes)
+        # Padding repeats the real captions, so that it leaves batch norm's statistics about as they are.
+        words, caption_scene, caption_box = (
+            torch.from_numpy(np.resize(values, (slots, *values.shape[1:])))
+            for values in (words, caption_scene, caption_box)
+        )
         grouping = self.inputs.grouping
         return Batch(
             scene_ids=[draw.scene_id for draw in draws],
@@ -109,11 +120,12 @@ class BatchDataset(Dataset):
             groups=ops.group(points[..., :3], grouping) if grouping else None,
             point_box=point_box,
             turn=turn,
-            caption_words=torch.from_numpy(self.captions.padded(rows)),
-            caption_scene=torch.from_numpy(caption_scene),
-            caption_box=torch.from_numpy(caption_box),
+            caption_words=words,
+            caption_scene=caption_scene,
+            caption_box=caption_box,
+            caption_mask=torch.arange(slots) < count,
             caption_keys=list(keys),
-            **{name: _pad([sample[name] for sample in samples]) for name in BOX_FIELDS},
+            **{name: _pad([sample[name] for sample in samples], boxes) for name in BOX_FIELDS},
         )
 
     def _sample(self, draw: Draw) -> dict[str, np.ndarray]:
@@ -141,7 +153,7 @@ class BatchDataset(Dataset):
             "center": center.astype(np.float32),
             "size": size.astype(np.float32),
             "label": objects.label,
-            "present": present,
+            "box_mask": present,
             "rest_center": objects.center,
             "rest_size": objects.size,
             "captions": captions,
@@ -149,9 +161,13 @@ class BatchDataset(Dataset):
         }
 
 
-def _pad(arrays: list[np.ndarray]) -> Tensor:
-    """Stack arrays of K_i rows into (B, K, ...) with zeros, where K >= 1."""
-    padded = np.zeros((len(arrays), max(1, *map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+def _bucket(count: int) -> int:
+    return max(-(-count // BUCKET), 1) * BUCKET
+
+
+def _pad(arrays: list[np.ndarray], slots: int) -> Tensor:
+    """Stack arrays of K_i rows into (B, slots, ...) with zeros."""
+    padded = np.zeros((len(arrays), slots, *arrays[0].shape[1:]), arrays[0].dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array
     return torch.from_numpy(padded)

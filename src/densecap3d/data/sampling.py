@@ -1,12 +1,10 @@
 """Which scenes a process sees in an epoch, and the seeds of their random draws."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import ceil
 from typing import Literal, NamedTuple
 
 import numpy as np
-from torch.utils.data import DistributedSampler
 from xxhash import xxh3_64_intdigest
 
 from densecap3d.data.transforms import Augmentation
@@ -68,19 +66,3 @@ class Plan:
         share = [self.draws[index % len(self.draws)] for index in range(self.rank, padded, self.processes)]
         starts = range(self.skip * self.batch_size, len(share), self.batch_size)
         return [share[start : start + self.batch_size] for start in starts]
-
-
-class PlanSampler(DistributedSampler):
-    """Yields the batches of whatever `plan` gives at that moment.
-
-    It derives from `DistributedSampler` only so that Lightning does not shard it a second time.
-    """
-
-    def __init__(self, plan: Callable[[], Plan]) -> None:
-        self.plan = plan
-
-    def __len__(self) -> int:
-        return len(self.plan())
-
-    def __iter__(self) -> Iterator[list[Draw]]:
-        return iter(self.plan().batches())

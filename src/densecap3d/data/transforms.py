@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numba import njit
 
+from densecap3d.ops.jit import kernel
 from densecap3d.structures.errors import InputError
 
 CROP_ATTEMPTS = 100
@@ -108,7 +108,7 @@ def _rotation(axis: int, angle: float) -> np.ndarray:
     return matrix
 
 
-@njit(cache=True)
+@kernel
 def _mark_inside(axes: np.ndarray, low: np.ndarray, high: np.ndarray, inside: np.ndarray) -> int:
     """Mark and count the points (3, N) in a cuboid."""
     x, y, z = axes[0], axes[1], axes[2]
@@ -120,7 +120,7 @@ def _mark_inside(axes: np.ndarray, low: np.ndarray, high: np.ndarray, inside: np
     return count
 
 
-@njit(cache=True)
+@kernel
 def _move(points: np.ndarray, column: int, matrix: np.ndarray, shift: np.ndarray) -> None:
     for i in range(len(points)):
         x, y, z = points[i, column], points[i, column + 1], points[i, column + 2]

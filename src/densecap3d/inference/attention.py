@@ -10,14 +10,15 @@ from torch import Tensor
 from densecap3d import ops
 from densecap3d.geometry.frame import Frame
 from densecap3d.models.attention import recording
-from densecap3d.models.language import CaptionDecoder, Prompt
+from densecap3d.models.captioner import Prompt
+from densecap3d.models.language import CaptionDecoder
 from densecap3d.models.network import Found, Network
 from densecap3d.models.search import search
 from densecap3d.models.spacap3d import SpaCap3D
 from densecap3d.ops.suppression import MAX_IOU
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
 from densecap3d.structures.detections import Proposals
-from densecap3d.text.vocabulary import PAD
+from densecap3d.text.vocabulary import EOS, PAD, SPECIALS
 
 if TYPE_CHECKING:
     from densecap3d.inference.model import Model, Prepared
@@ -31,24 +32,24 @@ def attend(model: "Model", prepared: "Prepared", beam_size: int | None = None) -
     module, frame = model.module, prepared.frame
     beams = module.beam_width(beam_size)
     with model.running():
-        found, (proposals,) = module.propose(prepared.points)
+        (found, _), (proposals,) = module.propose(prepared.points)
         kept = proposals.kept.nonzero()[:, 0]
         order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description
         objects, context_xyz = [ObjectAttention(row) for row in kept.tolist()], None
-        if module.can_caption and module.vocabulary and objects:
-            network, vocabulary = module.network, module.vocabulary
+        if module.can_caption and objects:
+            network, tokenizer = module.network, module.network.decoder.tokenizer
             prompt, fields, context = _prompt(network, found, kept.to(module.device))
             captions = search(network.decoder, prompt, beams)[:, 0]
             # A late guide's decoder reads one token through cross-attention, so its weight is always 1.
-            if not (isinstance(network, SpaCap3D) and network.guide == "late"):
+            if isinstance(network.decoder, CaptionDecoder) and prompt.start.shape[1]:
                 fields |= _rewrite(network.decoder, prompt, captions)
             if "relations" in fields:
                 fields["relations"] = fields["relations"][:, order]
             for row, ids in enumerate(captions.tolist()):
-                words = tuple(vocabulary.words[index] for index in ids if index != PAD)
+                words = tuple(tokenizer.decode([index]) or SPECIALS[EOS] for index in ids if index != PAD)
                 own = {name: _array(values[row]) for name, values in fields.items()}
                 objects[row] = _object(objects[row].proposal, words, own, frame)
-            proposals = replace(proposals, captions=list(map(vocabulary.decode, captions.tolist())))
+            proposals = replace(proposals, captions=list(map(tokenizer.decode, captions.tolist())))
             context_xyz = None if context is None else frame.to_file(_array(context))
     return SceneAttention(
         model.description(prepared, proposals),
@@ -95,7 +96,7 @@ def _rewrite(decoder: CaptionDecoder, prompt: Prompt, captions: Tensor) -> Field
         return torch.stack(layers, 1)[..., -captions.shape[1] :, :]
 
     fields = {"target": steps("self_attention")[..., 0]}
-    return fields | {"tokens": steps("cross_attention")} if prompt.memories else fields
+    return fields | {"tokens": steps("cross_attention")} if prompt.context is not None else fields
 
 
 def _object(

@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from densecap3d.checkpoints.published import open_weights
+from densecap3d.checkpoints.rebuild import rebuild
 from densecap3d.data.features import point_features, sample_rows
 from densecap3d.formats import arrays
 from densecap3d.formats.scans import read_scan
 from densecap3d.geometry.frame import Frame, find_frame
 from densecap3d.geometry.normals import estimate_normals, face_the_room
-from densecap3d.inference.published import open_weights
+from densecap3d.ops.precision import half_type
+from densecap3d.prediction.predictor import Predictor
 from densecap3d.structures.attention import SceneAttention
-from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import DescribedObject, Description, Proposals
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
-from densecap3d.training import CaptioningModule
-from densecap3d.training.trainer import device_precision
 
 Source = Scan | Path | str
-HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,9 @@ class DescribedScan(Description):
 class Model:
     """Finds and captions objects with a trained `module`, which it puts in evaluation mode."""
 
-    def __init__(self, module: CaptioningModule) -> None:
+    def __init__(self, module: Predictor) -> None:
         self.module = module
-        module.eval().requires_grad_(False)
+        module.network.eval().requires_grad_(False)
 
     def describe(
         self,
@@ -109,7 +108,7 @@ class Model:
         """Read a scan, bring it into the model's frame, and sample the network's input from it."""
         aligned = not isinstance(scan, Scan) and Path(scan).name.endswith(arrays.POINTS)
         scan = scan if isinstance(scan, Scan) else read_scan(scan)
-        if (aligned or scan.objects is not None) and up in (None, "z") and scale in (None, 1):
+        if (aligned or scan.aligned) and up in (None, "z") and scale in (None, 1):
             frame, room = Frame(), scan
         else:
             frame, rows = find_frame(scan, up, scale)
@@ -134,7 +133,7 @@ class Model:
             strict=True,
         )
         objects = [
-            DescribedObject(CLASSES[label], score, tuple(center), tuple(size), frame.yaw, caption)
+            DescribedObject(self.module.classes[label], score, tuple(center), tuple(size), frame.yaw, caption)
             for label, score, center, size, caption in columns
         ]
         objects.sort(key=lambda found: -found.score)
@@ -144,7 +143,7 @@ class Model:
     def running(self) -> Iterator[None]:
         """Run the network without gradients, in the device's precision."""
         device = self.module.device.type
-        half = HALF_TYPES.get(device_precision(device))
+        half = half_type(self.module.device)
         with torch.no_grad(), torch.autocast(device, half, enabled=half is not None):
             yield
 
@@ -155,8 +154,9 @@ def load(ckpt: Path | str, device: torch.device | str = "cpu") -> Model:
     if {"cuda": "cuda:0"}.get(str(device), str(device)) not in devices:
         raise InputError(f"there is no device {str(device)!r} here: choose from {', '.join(devices)}")
     with torch.random.fork_rng(devices=[]):  # building a network draws its first weights
-        module = CaptioningModule.from_checkpoint(open_weights(Path(ckpt)))
-    return Model(module.to(device))
+        module = rebuild(open_weights(Path(ckpt)))
+    module.network.to(device)
+    return Model(module)
 
 
 def _moved(scan: Scan, frame: Frame, rows: np.ndarray) -> Scan:

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, distributed
 from torch.nn import functional as F
 
+from densecap3d.ops.assignment import linear_assignment
 from densecap3d.ops.boxes import box_giou, box_iou
 from densecap3d.structures.batch import Batch
 
@@ -33,25 +32,15 @@ class MatchingCost:
 def match(logits: Tensor, center: Tensor, size: Tensor, batch: Batch, weights: MatchingCost) -> Tensor:
     """For (L, B, P, ...) predictions, the (L, B, K) proposal of each box slot, or -1.
 
-    All layers and scenes reach the host in one transfer. Non-finite costs count as very high.
+    Non-finite costs count as very high.
     """
     boxes = center[:, :, None], size[:, :, None], batch.center[:, :, None], batch.size[:, :, None]
     prob = logits.softmax(-1).mT.take_along_dim(batch.label[None, :, :, None].clamp(min=0), 2)
     cost = -weights.giou * box_giou(*boxes) - weights.label * prob
     if weights.center:
         cost += weights.center * (boxes[0] - boxes[2]).abs().sum(-1)
-    cost = cost.nan_to_num(WORST_COST, WORST_COST, WORST_COST).masked_fill(
-        ~batch.present[..., None], torch.inf
-    )
-
-    costs = cost.cpu().numpy()
-    matched = np.full(costs.shape[:3], -1)
-    for scene in range(costs.shape[1]):
-        slots = np.flatnonzero(np.isfinite(costs[0, scene, :, 0]))
-        for layer in range(len(costs)):
-            rows, proposals = linear_sum_assignment(costs[layer, scene, slots])
-            matched[layer, scene, slots[rows]] = proposals
-    return torch.from_numpy(matched).to(cost.device, non_blocking=True)
+    cost = cost.nan_to_num(WORST_COST, WORST_COST, WORST_COST)
+    return linear_assignment(cost.masked_fill(~batch.box_mask[..., None], torch.inf))
 
 
 @torch.no_grad()
@@ -67,7 +56,7 @@ def assign(center: Tensor, size: Tensor, batch: Batch, matched: Tensor, overlap:
     if overlap >= 1:
         return assigned
     iou = box_iou(center[..., None, :], size[..., None, :], batch.center[:, None], batch.size[:, None])
-    most, slot = (iou * batch.present[:, None]).max(-1)
+    most, slot = (iou * batch.box_mask[:, None]).max(-1)
     return torch.where((assigned < 0) & (most > overlap), slot, assigned)
 
 
@@ -97,7 +86,7 @@ def set_losses(
         "size": ((size - true_size).abs() / extent).sum(-1),
     }
     # A box that got no proposal counts too, as in the authors' code.
-    pairs = _mean_over_processes(torch.maximum(paired.sum() / len(paired), batch.present.sum())).clamp(min=1)
+    pairs = _mean_over_processes(torch.maximum(paired.sum() / len(paired), batch.box_mask.sum())).clamp(min=1)
 
     labels = torch.where(paired, batch.label[None].take_along_dim(slots, 2), logits.shape[-1] - 1)
     weights = torch.where(paired, 1.0, background)

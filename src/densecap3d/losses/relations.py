@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from densecap3d.losses.votes import masked_mean
 from densecap3d.ops.boxes import bounds
+from densecap3d.ops.shapes import ragged
 from densecap3d.structures.batch import Batch
 
 LOWER, UPPER, SAME = 0.3, 0.7, 0.1  # shares of a box's length
@@ -38,8 +39,8 @@ def relation_labels(batch: Batch) -> Tensor:
 
 
 def counted_tokens(positive: Tensor) -> Tensor:
-    """(B, K) rows that hold every positive of a (B, P) mask, where K is the most that a scene has."""
-    most = max(int(positive.sum(1).max()), 1)
+    """(B, K) rows that hold every positive of a (B, P) mask, where K is as low as shapes allow."""
+    most = max(int(positive.sum(1).max()), 1) if ragged(positive.device) else None
     return positive.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
 
 

@@ -23,7 +23,7 @@ class Assignment(NamedTuple):
 
 def _squared_distances_to_boxes(xyz: Tensor, batch: Batch) -> Tensor:
     return (
-        (xyz[:, :, None] - batch.center[:, None]).square().sum(-1).masked_fill(~batch.present[:, None], FAR)
+        (xyz[:, :, None] - batch.center[:, None]).square().sum(-1).masked_fill(~batch.box_mask[:, None], FAR)
     )
 
 
@@ -44,7 +44,7 @@ def votenet_losses(
     label = batch.label.gather(1, box).clamp(min=0)
     mean = mean_sizes[label]
     wanted = batch.size.take_along_dim(box[..., None], 1) / mean - 1
-    residual = head["size_residual"].unflatten(-1, (-1, 3)).take_along_dim(label[..., None, None], 2)[:, :, 0]
+    residual = head["size_residual"].take_along_dim(label[..., None, None], 2).squeeze(2)
     heading = head["heading_residual"][..., 0]
     squared = _squared_distances_to_boxes(center, batch)
 
@@ -64,5 +64,5 @@ def votenet_losses(
     }
     return {
         "objectness": masked_mean(objectness, positive | negative),
-        "center": masked_mean(squared.amin(2), positive) + masked_mean(squared.amin(1), batch.present),
+        "center": masked_mean(squared.amin(2), positive) + masked_mean(squared.amin(1), batch.box_mask),
     } | {name: masked_mean(values, positive) for name, values in per_positive.items()}

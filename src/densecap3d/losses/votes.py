@@ -1,4 +1,4 @@
-"""Losses on what each seed point says of the object that it lies on."""
+"""Losses on each token's vote, class and size."""
 
 import torch
 from torch import Tensor
@@ -15,17 +15,20 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def vote_loss(votes: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
-    """The mean L1 distance from (B, S, 3) votes to the middle of their object's sampled points."""
+    """The mean L1 distance from (B, S, 3) votes to the middle of their object's sampled points.
+
+    `seed_rows` (B, S) are the points that voted. With (L, B, S, 3) votes, the L means are summed.
+    """
     xyz = batch.points[..., :3]
     slots = (batch.point_box + 1)[..., None].expand_as(xyz)  # slot 0 takes the points of no object
-    empty = xyz.new_zeros(len(xyz), batch.present.shape[1] + 1, 3)
+    empty = xyz.new_zeros(len(xyz), batch.box_mask.shape[1] + 1, 3)
     low, high = (empty.scatter_reduce(1, slots, xyz, end, include_self=False) for end in ("amin", "amax"))
     seed_slots = batch.point_box.gather(1, seed_rows) + 1
     targets = torch.take_along_dim((low + high) / 2, seed_slots[..., None], 1)
     return masked_mean((votes - targets).abs().sum(-1), seed_slots > 0)
 
 
-def guess_loss(logits: Tensor, log_size: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
+def token_loss(logits: Tensor, log_size: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
     """The cross-entropy of (B, S, classes + 1) logits plus, on objects, the L1 error of log sizes."""
     slots = batch.point_box.gather(1, seed_rows)
     on_object, slots = slots >= 0, slots.clamp(min=0)

@@ -3,30 +3,28 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
-from densecap3d.models.layers import Dropout, Linear, gather
+from densecap3d.models.layers import Dropout, Linear
+from densecap3d.ops import dense
+from densecap3d.ops.dense import Mask
 
-PIECE = 2**20  # attention weights, which fit a CPU's cache
+Records = list[dict[str, Tensor]]
 
 
 class Recordable(nn.Module):
     """A module that appends what it attended to to `records`, inside `recording` only."""
 
-    records: list[dict[str, Tensor]] | None = None
+    records: Records | None = None
 
 
 @contextmanager
-def recording(root: nn.Module) -> Iterator[dict[str, list[dict[str, Tensor]]]]:
+def recording(root: nn.Module) -> Iterator[dict[str, Records]]:
     """Collect, by module name, one record per call of each `Recordable` under `root`."""
     modules = {name: module for name, module in root.named_modules() if isinstance(module, Recordable)}
-    records: dict[str, list[dict[str, Tensor]]] = {name: [] for name in modules}
+    records: dict[str, Records] = {name: [] for name in modules}
     earlier = {name: module.records for name, module in modules.items()}
     try:
         for name, module in modules.items():
@@ -37,38 +35,15 @@ def recording(root: nn.Module) -> Iterator[dict[str, list[dict[str, Tensor]]]]:
             module.records = earlier[name]
 
 
-class Memory(NamedTuple):
+class KeyValue(NamedTuple):
     """Projected keys and values, (B, S, width) each."""
 
     keys: Tensor
     values: Tensor
 
-    def select(self, rows: Tensor) -> "Memory":
-        """Some entries of the batch."""
-        return Memory(*(part.index_select(0, rows) for part in self))
-
-    def regroup(self, rows: Tensor) -> "Memory":
-        """A new batch whose entries are made of (B', S') rows of this whole batch."""
-        return Memory(gather(self.keys, rows), gather(self.values, rows))
-
-
-@dataclass
-class Cache:
-    """What one block has seen of the sentences being decoded."""
-
-    past: Memory | None = None
-
-    def extend(self, new: Memory) -> Memory:
-        self.past = (
-            new
-            if self.past is None
-            else Memory(*(torch.cat(pair, 1) for pair in zip(self.past, new, strict=True)))
-        )
-        return self.past
-
 
 class Attention(Recordable):
-    """Scaled dot-product attention, with the projection of keys and values as a step of its own."""
+    """Multi-head attention, with the projection of keys and values as a step of its own."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -76,46 +51,26 @@ class Attention(Recordable):
         self.query, self.key, self.value, self.output = (Linear(width, width) for _ in range(4))
         self.dropout = Dropout(dropout)
 
-    def remember(self, keys: Tensor, values: Tensor) -> Memory:
-        return Memory(self.key(keys), self.value(values))
+    def project_kv(self, keys: Tensor, values: Tensor) -> KeyValue:
+        """Project (B, S, width) keys and values."""
+        return KeyValue(self.key(keys), self.value(values))
 
-    def forward(self, queries: Tensor, memory: Memory, mask: Tensor | None = None) -> Tensor:
-        """Attend where the mask is true. It is (T, S), (B, 1, T, S) or (B, 1, 1, S).
+    def forward(
+        self, queries: Tensor, kv: KeyValue, mask: Mask = None, records: Records | None = None
+    ) -> Tensor:
+        """(B x G, T, width) -> the same, where each G rows in a run attend to one row of `kv`.
 
-        The queries are split evenly and in order over the memory's batch, so that all beams and all words
-        of one object share one copy of its memory.
+        `records` gets the (B, heads, G x T, S) `weights` and the (B, heads, S, width / heads) `values`.
         """
-        projected = self.query(queries).view(len(memory.keys), -1, queries.shape[-1])
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (projected, *memory))
-        dropout = self.dropout.p if self.training else 0.0
-        if self.records is not None:
-            weights = self._weights(q, k, mask)
-            self.records.append({"weights": weights, "values": v})
-            mixed = weights @ v
-        elif dropout and q.is_cpu:
-            mixed = self._in_pieces(q, k, v, mask)
+        q, k, v, mask = dense.split_heads(self.query(queries), *kv, self.heads, mask)
+        records = self.records if records is None else records
+        if records is None:
+            mixed = dense.attention(q, k, v, mask, self.dropout.rate)
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+            weights = dense.attention_weights(q, k, mask, self.dropout.rate)
+            records.append({"weights": weights, "values": v})
+            mixed = weights @ v
         return self.output(mixed.transpose(1, 2).reshape(queries.shape))
-
-    def _weights(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-        scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        if mask is not None:
-            scores += torch.where(mask, 0.0, -torch.inf)
-        return self.dropout(scores.softmax(-1))
-
-    def _in_pieces(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """The CPU has no fused kernel with dropout, so large weights are made in pieces and never kept."""
-
-        def mix(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-            return self._weights(q, k, mask) @ v
-
-        count = max(PIECE // (q.shape[1] * q.shape[2] * k.shape[2]), 1)
-        if count >= len(q):
-            return mix(q, k, v, mask)
-        masks = mask.split(count) if mask is not None and mask.ndim == 4 else repeat(mask)
-        pieces = zip(q.split(count), k.split(count), v.split(count), masks, strict=False)
-        return torch.cat([checkpoint(mix, *piece, use_reentrant=False) for piece in pieces])
 
 
 @dataclass(frozen=True)
@@ -130,8 +85,9 @@ class BlockSpec:
     activation: Callable[[], nn.Module] = nn.ReLU
     hidden_dropout: bool = True
 
-    def stack(self, layers: int, *, cross: bool = False) -> "Blocks":
-        return Blocks(Block(self, cross) for _ in range(layers))
+    def stack(self, layers: int, *, cross: bool = False) -> Any:
+        """An `nn.ModuleList` of such blocks, with cross-attention if asked for."""
+        return nn.ModuleList(Block(self, cross) for _ in range(layers))
 
 
 class Block(nn.Module):
@@ -154,16 +110,22 @@ class Block(nn.Module):
     def forward(
         self,
         x: Tensor,
-        mask: Tensor | None = None,
+        mask: Mask = None,
         *,
         position: Tensor | None = None,
-        memory: Memory | None = None,
-        visible: Callable[[Memory], Memory] | None = None,
+        memory: KeyValue | None = None,
+        kv_cache: Callable[[KeyValue], KeyValue] | None = None,
+        records: Records | None = None,
     ) -> Tensor:
-        """Update (B, T, width) tokens.
+        """(B, T, width) -> (B, T, width).
 
-        `position` is added to queries and keys, `memory` is for cross-attention, and `visible` turns the
-        tokens' own keys and values into those that they may attend to.
+        Args:
+            x: The tokens.
+            mask: Which tokens each may attend to.
+            position: (B, T, width), added to queries and keys.
+            memory: What cross-attention reads.
+            kv_cache: Stores the tokens' keys and values, and returns them with all earlier ones.
+            records: Gets the self-attention's weights and values.
         """
 
         def placed(values: Tensor) -> Tensor:
@@ -171,16 +133,9 @@ class Block(nn.Module):
 
         normed = self.self_norm(x)
         queries = placed(normed)
-        own = self.self_attention.remember(queries, normed)
-        x = x + self.dropout(self.self_attention(queries, visible(own) if visible else own, mask))
+        own = self.self_attention.project_kv(queries, normed)
+        x = x + self.dropout(self.self_attention(queries, kv_cache(own) if kv_cache else own, mask, records))
         if memory is not None:
             x = x + self.dropout(self.cross_attention(placed(self.cross_norm(x)), memory))
         hidden = self.hidden_dropout(self.activation(self.expand(self.feed_norm(x))))
         return x + self.dropout(self.contract(hidden))
-
-
-class Blocks(nn.ModuleList):
-    """A list of blocks."""
-
-    def __iter__(self) -> Iterator[Block]:
-        return super().__iter__()  # type: ignore[return-value]

@@ -1,20 +1,22 @@
 """BiCA (Kim et al., ECCV 2024): Vote2Cap-DETR with context queries and bi-directional attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
+from densecap3d import ops
 from densecap3d.models.attention import BlockSpec, Recordable
-from densecap3d.models.detr import DetrConfig, DetrDetector, DetrFound, QueryDecoder
-from densecap3d.models.language import CaptionDecoder, Prompt
-from densecap3d.models.layers import MLP, gather, pick, squared_distances, take
-from densecap3d.models.network import Network
+from densecap3d.models.captioner import Captioner, Prompt
+from densecap3d.models.detr import BACKBONE_SETTINGS, DetrConfig, DetrDetector, DetrOutput, QueryDecoder
+from densecap3d.models.language import gpt2_decoder
+from densecap3d.models.layers import MLP, FourierEmbedding, projector
+from densecap3d.models.network import Architecture, Network
+from densecap3d.models.parts import Detector, DetectorOutput, Parts
 from densecap3d.models.pointnet import Cloud, SetAbstraction
-from densecap3d.models.surroundings import ObjectTokens, TokenDetails
-from densecap3d.structures.batch import Groups
+from densecap3d.models.surroundings import ObjectTokens, TokenDetails, nearest_tokens
 from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Grouping
 
@@ -23,7 +25,7 @@ NEAREST_CONTEXTS = 16
 
 
 @dataclass(frozen=True)
-class BiCAConfig:
+class BiCAConfig(Architecture):
     """The network's shape. The defaults are the paper's.
 
     Args:
@@ -42,6 +44,13 @@ class BiCAConfig:
             the one described. The paper has none.
     """
 
+    free = (*Architecture.free, "detector.sample", "detector.foreground", "local_tokens", "local_objects")
+    replaced: ClassVar = {
+        "backbone": BACKBONE_SETTINGS,
+        "detector": ("detector.queries.*", "detector.sample", "detector.sizes", "detector.foreground"),
+        "captioner": ("caption_*",),
+    }
+
     detector: DetrConfig = DetrConfig()
     context: ContextKind = "o4c+c4o"
     context_queries: Grouping = Grouping(512, 1.2, 64)
@@ -55,30 +64,52 @@ class BiCAConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "context_layers", "caption_layers", "caption_hidden", "caption_length")
-        if max(self.local_tokens, self.context_queries.centers) > (tokens := self.detector.interim.centers):
-            raise InputError(f"local_tokens and context_queries.centers cannot exceed the {tokens} tokens")
-        if self.local_objects > self.detector.queries.centers:
-            raise InputError(f"local_objects cannot exceed the {self.detector.queries.centers} queries")
+        if min(self.local_tokens, self.local_objects) < 0:
+            raise InputError("local_tokens and local_objects cannot be negative")
         if (self.local_details or self.local_objects) and not self.local_tokens:
             raise InputError("local_details and local_objects need local_tokens")
+
+    def build(self, channels: int, vocab_size: int, classes: Sequence[str], parts: Parts) -> "BiCA":
+        detector = self.detector.build(channels, classes, parts)
+        if not vocab_size:
+            return BiCA(detector)
+        context = None if self.context == "none" else ContextBranch(self, detector)
+        prompter = Prompter(self, detector, channels, len(classes))
+        if parts.captioner:
+            return BiCA(detector, context, prompter, parts.captioner(detector.width, vocab_size))
+        spec = BlockSpec(detector.width, self.detector.heads, self.caption_hidden, self.detector.dropout)
+        layers, length = self.caption_layers, self.caption_length
+        return BiCA(
+            detector,
+            context,
+            prompter,
+            gpt2_decoder(spec, layers, vocab_size, length, cross=self.local_tokens > 0),
+        )
 
 
 class ContextBranch(nn.Module):
     """Evenly spread queries with wide balls, decoded against the same tokens as the objects."""
 
-    def __init__(self, config: BiCAConfig) -> None:
+    def __init__(self, config: BiCAConfig, detector: Detector) -> None:
         super().__init__()
-        width = config.detector.width
-        self.gather = SetAbstraction(config.context_queries, width, [width] * 3)
-        self.decoder = QueryDecoder(config.detector, config.context_layers)
+        token_width, width = detector.backbone.width, detector.width
+        self.gather = SetAbstraction(config.context_queries, token_width, [width] * 3)
+        self.decoder = QueryDecoder(config.detector, token_width, width, config.context_layers)
+        self.fourier = None if isinstance(detector, DetrDetector) else FourierEmbedding(width)
 
-    def forward(self, found: DetrFound) -> Cloud:
-        xyz, queries = self.gather(found.tokens)
-        positions = found.token_positions
-        outputs, _ = self.decoder(
-            queries, positions[:, : xyz.shape[1]], found.tokens.features, positions, False
+    def forward(self, found: DetrOutput) -> Cloud:
+        """(B, S) tokens -> (B, context_queries.centers, width) context features."""
+        scene = found.scene
+        scene.require(self.gather.grouping.centers, "context_queries.centers")
+        xyz, queries = self.gather(scene.tokens)
+        positions = (
+            self.fourier(scene.normalised(scene.tokens.xyz)) if self.fourier else found.token_positions
         )
-        return Cloud(xyz, outputs[-1])
+        _, memories = self.decoder(scene.tokens.features, positions)
+        position = self.decoder.position(positions[:, : xyz.shape[1]])
+        for block, memory in zip(self.decoder.blocks, memories, strict=True):
+            queries = block(queries, position=position, memory=memory)
+        return Cloud(xyz, self.decoder.norm(queries))
 
 
 class ContextualAttention(Recordable):
@@ -92,14 +123,14 @@ class ContextualAttention(Recordable):
         self.c4o_lambda = nn.Parameter(torch.tensor(1.0)) if "c4o" in kind else None
 
     def forward(self, objects: Cloud, context: Cloud | None) -> Tensor:
-        """(B, P, parts x width) features."""
+        """(B, P, width) objects and (B, Q, width) context queries -> (B, P, parts x width)."""
         joined = [objects.features]
         if context and self.o4c_gamma is not None:
             joined.append(self.o4c_gamma * self._summarise("o4c", objects.features, context))
         elif context:
             count = min(NEAREST_CONTEXTS, context.xyz.shape[1])
-            nearest = squared_distances(objects.xyz, context.xyz).topk(count, largest=False).indices
-            joined.append(take(context.features, nearest).mean(2))
+            nearest = ops.squared_distances(objects.xyz, context.xyz).topk(count, largest=False).indices
+            joined.append(ops.batched_gather(context.features, nearest).mean(2))
         if self.c4o_lambda is not None:
             joined.append(self.c4o_lambda * self._summarise("c4o", joined[-1], objects))
         return torch.cat(joined, -1)
@@ -114,91 +145,72 @@ class ContextualAttention(Recordable):
 class Prompter(Recordable):
     """Give the caption decoder one prefix token per object, and the scene's tokens around it."""
 
-    def __init__(self, config: BiCAConfig, channels: int) -> None:
+    def __init__(self, config: BiCAConfig, detector: Detector, channels: int, classes: int) -> None:
         super().__init__()
-        self.config, width = config, config.detector.width
+        self.local_tokens, width = config.local_tokens, detector.width
+        if config.local_objects > detector.proposals:
+            raise InputError(f"local_objects cannot exceed the {detector.proposals} queries")
         self.attention = ContextualAttention(config.context)
-        self.prefix = nn.Sequential(
-            nn.Linear(self.attention.parts * width, width),
-            nn.LayerNorm(width),
-            nn.ReLU(),
-            nn.Linear(width, width),
-        )
+        self.prefix = projector(self.attention.parts * width, width)
         if config.local_tokens:
-            self.local = MLP([width] * 3, norm=False)
+            self.local = MLP([detector.memory_width, width, width], norm=False)
         self.details = TokenDetails(channels, width) if config.local_details else None
-        self.objects = ObjectTokens(config.local_objects, width) if config.local_objects else None
+        self.objects = ObjectTokens(config.local_objects, classes, width) if config.local_objects else None
 
     def forward(
         self,
-        found: DetrFound,
+        found: DetectorOutput,
         context: Cloud | None,
         scene: Tensor,
         proposal: Tensor,
-        decoder: CaptionDecoder,
+        decoder: Captioner,
     ) -> Prompt:
-        objects = Cloud(found.detections.query_xyz, found.queries)
-        start = decoder.place(
-            self.prefix(pick(self.attention(objects, context), scene, proposal)[:, None]), 0
-        )
-        if not self.config.local_tokens:
+        """(C,) scenes and proposals -> a (C, 1, width) prefix and (C, M, width) tokens to attend to."""
+        joined = self.attention(Cloud(found.detections.query_xyz, found.features), context)
+        start = decoder.place(self.prefix(ops.index_scenes(joined, scene, proposal)[:, None]), 0)
+        if not self.local_tokens:
             return Prompt(start)
-        distances = squared_distances(objects.xyz[scene, proposal, None], found.tokens.xyz[scene])[:, 0]
-        nearest = distances.topk(self.config.local_tokens, largest=False).indices
-        tokens, rows = self.local(found.memory), nearest + scene[:, None] * found.memory.shape[1]
-        xyz = gather(found.tokens.xyz, rows)
+        rows = nearest_tokens(found, scene, proposal, self.local_tokens)
+        tokens = self.local(found.memory)
+        prompt, centers = Prompt(start, tokens, rows), []
         if self.details or self.objects:
-            tokens = gather(tokens, rows)
+            tokens = ops.index_flat(tokens, rows)
             if self.details:
                 tokens = tokens + self.details(found, scene, proposal, rows)
             if self.objects:
-                more, centers = self.objects(found, scene, proposal)
-                tokens, xyz = torch.cat([tokens, more], 1), torch.cat([xyz, centers], 1)
-            memories = decoder.remember(tokens)
-        else:  # the objects of a scene share one projection of its tokens
-            memories = [memory.regroup(rows) for memory in decoder.remember(tokens)]
+                more, *centers = self.objects(found, scene, proposal)
+                tokens = torch.cat([tokens, more], 1)
+            prompt = Prompt(start, tokens)
         if self.records is not None:
-            self.records.append({"xyz": xyz})
-        return Prompt(start, memories)
+            self.records.append(
+                {"xyz": torch.cat([ops.index_flat(found.scene.tokens.xyz, rows), *centers], 1)}
+            )
+        return prompt
 
 
-class BiCA(Network[DetrFound]):
-    """The network for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
+class BiCA(Network[DetectorOutput]):
+    """Points to boxes, and each box's features, joined with its context, to a caption.
 
-    def __init__(self, config: BiCAConfig, channels: int, words: int) -> None:
+    Args:
+        detector: Proposes the boxes. It is the whole network of a run without captions.
+        context: Describes the room around them; None for Vote2Cap-DETR.
+        prompter: Joins the two for each object.
+        decoder: Writes the words.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        context: ContextBranch | None = None,
+        prompter: Prompter | None = None,
+        decoder: Captioner | None = None,
+    ) -> None:
         super().__init__()
-        detector = config.detector
-        self.grouping = detector.tokens
-        self.detector = DetrDetector(detector, channels)
-        if not words:
-            return
-        self.context = None if config.context == "none" else ContextBranch(config)
-        self.prompter = Prompter(config, channels)
-        gelu = partial(nn.GELU, "tanh")
-        spec = BlockSpec(
-            detector.width,
-            detector.heads,
-            config.caption_hidden,
-            detector.dropout,
-            activation=gelu,
-            hidden_dropout=False,
-        )
-        self.decoder = CaptionDecoder(
-            spec,
-            config.caption_layers,
-            words,
-            config.caption_length,
-            cross=config.local_tokens > 0,
-            tied=True,
-        )
-        for layer in self.decoder.modules():  # as GPT-2 starts
-            if isinstance(layer, nn.Linear | nn.Embedding):
-                nn.init.normal_(layer.weight, std=0.02)
-            if isinstance(layer, nn.Linear):
-                nn.init.zeros_(layer.bias)
+        self.detector, self.grouping = detector, detector.backbone.grouping
+        if prompter and decoder:
+            self.context, self.prompter, self.decoder = context, prompter, decoder
 
-    def detect(self, points: Tensor, groups: Groups | None = None, *, for_loss: bool = False) -> DetrFound:
-        return self.detector(points, groups, every_layer=for_loss)
-
-    def prompt(self, found: DetrFound, scene: Tensor, proposal: Tensor) -> Prompt:
-        return self.prompter(found, self.context and self.context(found), scene, proposal, self.decoder)
+    def prompt(self, found: DetectorOutput, scene: Tensor, proposal: Tensor) -> Prompt:
+        return self.prompter(
+            found, self.context(found) if self.context else None, scene, proposal, self.decoder
+        )

@@ -1,25 +1,24 @@
 """The Vote2Cap-DETR detector: a masked 3DETR encoder, vote queries, a transformer decoder and box heads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from densecap3d import ops
-from densecap3d.models.attention import Block, BlockSpec, Memory
-from densecap3d.models.layers import MLP, flat_rows, full_precision, squared_distances, take, xavier_init
-from densecap3d.models.network import Voted
+from densecap3d.models.attention import BlockSpec, KeyValue
+from densecap3d.models.layers import MLP, Dropout, FourierEmbedding, Linear, xavier_init
+from densecap3d.models.parts import Backbone, Detector, Parts, Scene, Tokens, VoteOutput
 from densecap3d.models.pointnet import Cloud, SetAbstraction, Voting
+from densecap3d.ops.dense import radius_mask
 from densecap3d.structures.batch import Groups
-from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Detections
-from densecap3d.structures.errors import InputError, require_positive, require_rates
+from densecap3d.structures.errors import InputError, require_positive, require_rates, require_shares
 from densecap3d.structures.inputs import Grouping
 
-# Below this many tokens in a radius, the CPU gathers them instead of masking all the others.
-FEW_NEIGHBORS = 16
+BACKBONE_SETTINGS = ("detector.token*", "detector.interim.*", "detector.encoder_*")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class DetrConfig:
         sizes: A size is a share of the scene's extent, or the exponential of the head's output.
         foreground: Above 0, a head guesses the class and box size of each token's object, and the queries are
             sampled among only this share of the votes, those likeliest to be an object's.
+        bounded_votes: A vote moves less than 0.5 m along each axis, as in Vote2Cap-DETR++.
+        refinements: After this many decoder layers the queries move, as in Vote2Cap-DETR++.
     """
 
     width: int = 256
@@ -60,6 +61,8 @@ class DetrConfig:
     head_dropout: float = 0.3
     sizes: Literal["share", "log"] = "share"
     foreground: float = 0.0
+    bounded_votes: bool = False
+    refinements: int = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "heads", "encoder_hidden", "decoder_layers", "decoder_hidden")
@@ -70,76 +73,81 @@ class DetrConfig:
             raise InputError(f"the width, {self.width}, must be a multiple of twice the {self.heads} heads")
         if not self.tokens.centers >= self.interim.centers >= self.queries.centers:
             raise InputError("tokens, interim and queries must each have no more centers than the one before")
-        if not 0 <= self.foreground <= 1:
-            raise InputError(f"foreground must be from 0 to 1, not {self.foreground}")
+        require_shares(self, "foreground")
+        if not 0 <= self.refinements <= self.decoder_layers:
+            raise InputError(f"refinements must be from 0 to the {self.decoder_layers} decoder layers")
+
+    def build(self, channels: int, classes: Sequence[str], parts: Parts) -> Detector:
+        """This detector on the masked encoder, or the ones that are handed in."""
+        backbone = parts.backbone(channels) if parts.backbone else MaskedEncoder(channels, self)
+        return parts.detector(backbone, classes) if parts.detector else DetrDetector(backbone, classes, self)
 
 
-class Boxes(NamedTuple):
-    """The predictions of L decoder layers."""
+class MaskedEncoder(Backbone):
+    """3DETR's encoder: self-attention within a radius that grows, with fewer tokens after the first layer."""
+
+    farthest_first = True
+
+    def __init__(self, channels: int, config: DetrConfig = DetrConfig()) -> None:
+        super().__init__()
+        self.width, self.grouping, self.radii = config.width, config.tokens, config.encoder_radii
+        self.tokenizer = SetAbstraction(config.tokens, channels - 3, [*config.token_widths, self.width])
+        spec = BlockSpec(self.width, config.heads, config.encoder_hidden, config.dropout)
+        self.blocks = spec.stack(len(self.radii))
+        xavier_init(self.blocks)
+        self.interim = SetAbstraction(config.interim, self.width, [self.width] * 3)
+
+    def forward(self, points: Tensor, groups: Groups | None) -> Tokens:
+        """(B, N, channels) -> (B, interim.centers, width)."""
+        tokens, rows = self.tokenizer.sample(Cloud(points[..., :3].contiguous(), points[..., 3:]), groups)
+        for depth, (block, radius) in enumerate(zip(self.blocks, self.radii, strict=True)):
+            tokens = Cloud(tokens.xyz, block(tokens.features, radius_mask(tokens.xyz, radius)))
+            if depth == 0:
+                tokens = self.interim(tokens)
+        return Tokens(rows[:, : tokens.xyz.shape[1]], tokens.features)
+
+
+class BoxPredictions(NamedTuple):
+    """The boxes of L decoder layers."""
 
     logits: Tensor  # (L, B, P, classes + 1), background last
     center: Tensor  # (L, B, P, 3)
     size: Tensor  # (L, B, P, 3)
 
 
-class Guesses(NamedTuple):
-    """What S tokens say of the objects that they lie on."""
+class TokenPredictions(NamedTuple):
+    """Each token's estimate of the object that it lies on."""
 
     logits: Tensor  # (B, S, classes + 1), background last
     log_size: Tensor  # (B, S, 3)
 
 
+class DecoderLayer(NamedTuple):
+    """What went into one layer of the decoder."""
+
+    queries: Tensor  # (B, P, width)
+    position: Tensor  # (B, P, width)
+    memory: KeyValue
+
+
 @dataclass(frozen=True)
-class DetrFound(Voted):
-    layers: Boxes  # every layer's if they are for the loss, else the last one's
-    low: Tensor  # (B, 1, 3) the scene's lowest corner
-    extent: Tensor  # (B, 1, 3)
-    tokens: Cloud  # the encoder's output
-    token_positions: Tensor  # (B, S, width) their Fourier embedding
-    memory: Tensor  # (B, S, width) the tokens as the decoder reads them
-    queries: Tensor  # (B, P, width) the decoder's output
-    guesses: Guesses | None
+class DetrOutput(VoteOutput):
+    """The vote-query detector's output."""
 
-
-class MaskedEncoder(nn.Module):
-    """Self-attention within a radius that grows layer by layer, with fewer tokens after the first."""
-
-    def __init__(self, config: DetrConfig) -> None:
-        super().__init__()
-        width, self.radii = config.width, config.encoder_radii
-        self.blocks = BlockSpec(width, config.heads, config.encoder_hidden, config.dropout).stack(
-            len(self.radii)
-        )
-        xavier_init(self.blocks)
-        self.interim = SetAbstraction(config.interim, width, [width] * 3)
-
-    def forward(self, tokens: Cloud) -> Cloud:
-        for depth, (block, radius) in enumerate(zip(self.blocks, self.radii, strict=True)):
-            tokens = Cloud(tokens.xyz, self._attend_within(block, tokens, radius))
-            if depth == 0:
-                tokens = self.interim(tokens)
-        return tokens
-
-    @staticmethod
-    def _attend_within(block: Block, tokens: Cloud, radius: float) -> Tensor:
-        xyz, features = tokens
-        if xyz.is_cpu and xyz.shape[1] > 64 * FEW_NEIGHBORS:
-            neighbors = flat_rows(ops.ball_query(xyz, xyz, radius, FEW_NEIGHBORS), xyz.shape[1]).flatten(0, 1)
-            distinct = neighbors != neighbors[:, :1]
-            distinct[:, 0] = True
-            if (most := int(distinct.sum(1).max())) < FEW_NEIGHBORS:
-                gather = partial(Memory.regroup, rows=neighbors[:, :most])
-                return block(features, distinct[:, None, None, :most], visible=gather)
-        return block(features, (squared_distances(xyz, xyz) < radius**2)[:, None])
+    layers: BoxPredictions  # every layer's if they are for the loss, else the last one's
+    token_positions: Tensor  # (B, S, width) the tokens' Fourier embedding
+    token_predictions: TokenPredictions | None
+    query_tokens: Tensor  # (B, P) the token whose vote each query started at
+    refined_xyz: list[Tensor]  # with refinements, the (B, P, 3) positions that leave each layer
+    decoder_inputs: list[DecoderLayer]
 
 
 class QueryDecoder(nn.Module):
-    """Refine queries against the encoder's tokens."""
+    """The layers that refine queries against a scene's tokens."""
 
-    def __init__(self, config: DetrConfig, layers: int) -> None:
+    def __init__(self, config: DetrConfig, token_width: int, width: int, layers: int) -> None:
         super().__init__()
-        width = config.width
-        self.project = MLP([width] * 3)
+        self.project = MLP([token_width, width, width])
         self.position = MLP([width] * 3, norm=False)
         self.blocks = BlockSpec(width, config.heads, config.decoder_hidden, config.dropout).stack(
             layers, cross=True
@@ -147,91 +155,96 @@ class QueryDecoder(nn.Module):
         xavier_init(self.blocks)
         self.norm = nn.LayerNorm(width)
 
-    def forward(
-        self, queries: Tensor, positions: Tensor, tokens: Tensor, token_positions: Tensor, every_layer: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The (L, B, P, width) outputs of every layer or the last, and the projected tokens."""
-        memory, position = self.project(tokens), self.position(positions)
-        keys, outputs = memory + token_positions, []
-        for block in self.blocks:
-            queries = block(queries, position=position, memory=block.cross_attention.remember(keys, memory))
-            outputs.append(queries)
-        return self.norm(torch.stack(outputs if every_layer else outputs[-1:])), memory
+    def forward(self, tokens: Tensor, token_positions: Tensor) -> tuple[Tensor, list[KeyValue]]:
+        """(B, S, token_width) tokens -> the (B, S, width) memory, and each block's keys and values of it."""
+        memory = self.project(tokens)
+        keys = memory + token_positions
+        return memory, [block.cross_attention.project_kv(keys, memory) for block in self.blocks]
 
 
-class DetrDetector(nn.Module):
-    """Points to a fixed number of box proposals."""
+class DetrDetector(Detector):
+    """Tokens vote for object centres, and queries at those votes are decoded into boxes."""
 
-    frequencies: Tensor
-
-    def __init__(self, config: DetrConfig, channels: int) -> None:
-        super().__init__()
-        self.config, width = config, config.width
-        self.tokenizer = SetAbstraction(config.tokens, channels - 3, [*config.token_widths, width])
-        self.encoder = MaskedEncoder(config)
-        self.voting = Voting(width)
-        self.gather_votes = SetAbstraction(config.queries, width, [width] * 3)
-        self.register_buffer("frequencies", torch.randn(3, width // 2))
-        self.decoder = QueryDecoder(config, config.decoder_layers)
+    def __init__(self, backbone: Backbone, classes: Sequence[str], config: DetrConfig = DetrConfig()) -> None:
+        super().__init__(backbone, config.width, config.queries.centers)
+        self.config, self.memory_width, width = config, config.width, config.width
+        self.voting = Voting(backbone.width, config.bounded_votes)
+        self.gather_votes = SetAbstraction(config.queries, backbone.width, [width] * 3)
+        self.fourier = FourierEmbedding(width)
+        self.decoder = QueryDecoder(config, backbone.width, width, config.decoder_layers)
         self.class_head, self.center_head, self.size_head = (
-            MLP([width] * 3, outputs, dropout=config.head_dropout) for outputs in (len(CLASSES) + 1, 3, 3)
+            MLP([width] * 3, outputs, dropout=config.head_dropout) for outputs in (len(classes) + 1, 3, 3)
         )
-        self.token_head = MLP([width] * 2, len(CLASSES) + 1 + 3) if config.foreground else None
+        self.token_head = MLP([backbone.width, width], len(classes) + 1 + 3) if config.foreground else None
+        self.refiners = nn.ModuleList(
+            nn.Sequential(
+                Linear(width, width),
+                nn.LayerNorm(width),
+                nn.ReLU(),
+                Dropout(config.head_dropout),
+                Linear(width, 3),
+            )
+            for _ in range(config.refinements)
+        )
 
-    def forward(self, points: Tensor, groups: Groups | None, every_layer: bool) -> DetrFound:
-        xyz = points[..., :3].contiguous()
-        low = xyz.amin(1, keepdim=True)
-        extent = (xyz.amax(1, keepdim=True) - low).clamp(min=0.1)
-        tokens, rows = self.tokenizer.sample(Cloud(xyz, points[..., 3:]), groups)
-        tokens = self.encoder(tokens)
-        rows = rows[:, : tokens.xyz.shape[1]]
-
-        votes, guesses = self.voting(tokens), None
+    def forward(self, scene: Scene, for_loss: bool) -> DetrOutput:
+        """(B, S) tokens -> (B, P) boxes, from the last decoder layer or, `for_loss`, from each."""
+        scene.require(self.proposals, "detector.queries.centers")
+        votes, estimates = self.voting(scene.tokens), None
         if self.token_head:
-            guesses = Guesses(*full_precision(self.token_head(tokens.features)).tensor_split([-3], -1))
-        seeds = self.gather_votes(votes, self._query_positions(votes.xyz, guesses))
-        token_positions, positions = (self._fourier((cloud.xyz - low) / extent) for cloud in (tokens, seeds))
-        queries, memory = self.decoder(
-            seeds.features, positions, tokens.features, token_positions, every_layer
+            outputs = ops.full_precision(self.token_head(scene.tokens.features))
+            estimates = TokenPredictions(*outputs.tensor_split([-3], -1))
+        query_tokens = self._sample_queries(votes.xyz, estimates)
+        xyz, queries = self.gather_votes(votes, ops.batched_gather(votes.xyz, query_tokens))
+
+        token_positions = self.fourier(scene.normalised(scene.tokens.xyz))
+        memory, memories = self.decoder(scene.tokens.features, token_positions)
+        inputs, states, path = [], [], [xyz]
+        for depth, (block, kv) in enumerate(zip(self.decoder.blocks, memories, strict=True)):
+            if depth <= len(self.refiners):
+                position = self.decoder.position(self.fourier(scene.normalised(xyz)))
+            inputs.append(DecoderLayer(queries, position, kv))
+            queries = block(queries, position=position, memory=kv)
+            if depth < len(self.refiners):
+                step = ops.full_precision(self.refiners[depth](self.decoder.norm(queries)))
+                xyz = xyz + 0.2 * step.sigmoid() - 0.1
+            states.append(queries)
+            path.append(xyz)
+
+        first = 0 if for_loss else len(states) - 1
+        features = self.decoder.norm(torch.stack(states[first:]))  # (L, B, P, width)
+        layers = self._boxes(features, torch.stack(path[first:-1]), scene.extent)
+        prob = layers.logits[-1].softmax(-1)
+        foreground = prob.argmax(-1) < prob.shape[-1] - 1
+        return DetrOutput(
+            Detections(
+                layers.center[-1], layers.size[-1], 1 - prob[..., -1], prob[..., :-1], foreground, xyz
+            ),
+            scene,
+            features[-1],
+            memory,
+            votes.xyz,
+            layers,
+            token_positions,
+            estimates,
+            query_tokens,
+            path[1:] if self.refiners else [],
+            inputs,
         )
 
-        logits, shift, size = (
-            full_precision(head(queries)) for head in (self.class_head, self.center_head, self.size_head)
-        )
+    def _sample_queries(self, votes: Tensor, estimates: TokenPredictions | None) -> Tensor:
+        """The (B, P) tokens at whose (B, S, 3) votes the queries start."""
+        rows = torch.arange(votes.shape[1], device=votes.device).expand(len(votes), -1)
+        if estimates:
+            kept = max(int(self.config.foreground * votes.shape[1]), self.proposals)
+            rows = estimates.logits.log_softmax(-1)[..., -1].topk(kept, largest=False).indices.sort().values
+            votes = ops.batched_gather(votes, rows)
+        if self.config.sample == "tokens":
+            return rows[:, : self.proposals]
+        return rows.gather(1, ops.farthest_point_sample(votes, self.proposals))
+
+    def _boxes(self, features: Tensor, xyz: Tensor, extent: Tensor) -> BoxPredictions:
+        heads = self.class_head, self.center_head, self.size_head
+        logits, shift, size = (ops.full_precision(head(features)) for head in heads)
         size = size.sigmoid() * extent if self.config.sizes == "share" else size.clamp(-6, 4).exp()
-        layers = Boxes(logits, seeds.xyz + shift.sigmoid() - 0.5, size)
-        prob = logits[-1].softmax(-1)
-        foreground = prob.argmax(-1) < len(CLASSES)
-        detections = Detections(
-            layers.center[-1], size[-1], 1 - prob[..., -1], prob[..., :-1], foreground, seeds.xyz
-        )
-        return DetrFound(
-            detections=detections,
-            seed_rows=rows,
-            seed_inputs=take(points, rows),
-            votes=votes.xyz,
-            layers=layers,
-            low=low,
-            extent=extent,
-            tokens=tokens,
-            token_positions=token_positions,
-            memory=memory,
-            queries=queries[-1],
-            guesses=guesses,
-        )
-
-    def _query_positions(self, votes: Tensor, guesses: Guesses | None) -> Tensor:
-        config, count = self.config, self.config.queries.centers
-        if guesses:
-            background = guesses.logits.log_softmax(-1)[..., -1]
-            kept = max(int(config.foreground * votes.shape[1]), count)
-            votes = take(votes, background.topk(kept, largest=False).indices.sort().values)
-        if config.sample == "tokens":
-            return votes[:, :count]  # the tokens are in farthest-point order
-        return take(votes, ops.farthest_point_sample(votes, count))
-
-    @torch.no_grad()
-    def _fourier(self, unit_xyz: Tensor) -> Tensor:
-        # Not a matrix product, which mixed precision would round.
-        angles = (2 * torch.pi * unit_xyz[..., None] * self.frequencies).sum(-2)
-        return torch.cat([angles.sin(), angles.cos()], -1)
+        return BoxPredictions(logits, xyz + shift.sigmoid() - 0.5, size)

@@ -1,32 +1,22 @@
 """What training, evaluation and inference expect of a network."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from densecap3d.models.language import CaptionDecoder, Prompt
-from densecap3d.structures.batch import Groups
-from densecap3d.structures.detections import Detections
+from densecap3d import ops
+from densecap3d.models.captioner import Captioner, Prompt
+from densecap3d.models.layers import Linear
+from densecap3d.models.parts import Found, Parts
+from densecap3d.ops.precision import forward_pass
+from densecap3d.structures.batch import Boxes, Groups
 from densecap3d.structures.inputs import Grouping
 
-
-@dataclass(frozen=True)
-class Found:
-    """A detector's output. Each network adds what its losses and its caption head read."""
-
-    detections: Detections
-
-
-@dataclass(frozen=True)
-class Voted(Found):
-    """The output of a detector that votes."""
-
-    seed_rows: Tensor  # (B, S) the input point that each vote started from
-    seed_inputs: Tensor  # (B, S, channels) that point
-    votes: Tensor  # (B, S, 3)
-
+__all__ = ["Architecture", "Found", "Network"]
 
 FoundT = TypeVar("FoundT", bound=Found)
 
@@ -34,19 +24,54 @@ FoundT = TypeVar("FoundT", bound=Found)
 class Network(nn.Module, ABC, Generic[FoundT]):
     """A detector and, unless it is built without a vocabulary, the parts that caption its proposals.
 
-    The direct children are the parts that a phase can freeze. `detector` is the one that detection trains,
-    and `decoder` writes the captions.
+    Its parts are its direct children. `detector` finds the boxes, and `decoder` writes the captions.
     """
 
-    detector: nn.Module
-    decoder: CaptionDecoder
+    detector: Any
+    decoder: Captioner
     grouping: Grouping | None = None
     """The first sampling and grouping, if there is one for the loader's workers to do ahead."""
+    needs_boxes: ClassVar[bool] = False
+    """Whether it only captions boxes that it is given."""
 
-    @abstractmethod
+    def forward(self, points: Tensor, groups: Groups | None = None, *, for_loss: bool = False) -> FoundT:
+        """Propose boxes for (B, N, channels) points."""
+        return self.detect(points, groups, for_loss=for_loss)
+
     def detect(self, points: Tensor, groups: Groups | None = None, *, for_loss: bool = False) -> FoundT:
-        """Propose boxes for (B, N, channels) points. `for_loss` asks for what only training needs, too."""
+        """The work of `forward`. Override it if `detector` is no `Detector`."""
+        return self.detector(self.detector.backbone.encode(points, groups), for_loss)
 
     @abstractmethod
     def prompt(self, found: FoundT, scene: Tensor, proposal: Tensor) -> Prompt:
         """The decoder's prompt for C >= 1 proposals, given as (C,) scene rows and (C,) proposal rows."""
+
+    def locate(self, points: Tensor, groups: Groups | None, boxes: Boxes) -> tuple[FoundT, Tensor]:
+        """What it takes to caption given (B, K) boxes: proposals, and the (B, K) one that stands for each.
+
+        That is the proposal with the highest generalised IoU, as in training.
+        """
+        found = self(points, groups)
+        own = found.detections.center[:, None], found.detections.size[:, None]
+        overlap = ops.box_giou(boxes.center[:, :, None], boxes.size[:, :, None], *own)
+        return found, overlap.nan_to_num(-1).argmax(2)
+
+    def forward_pass(self, device: torch.device, *, compiled: bool = False) -> AbstractContextManager[None]:
+        """The context in which a step launches the fewest kernels. A compiler casts the weights itself."""
+        casts = torch.is_autocast_enabled(device.type) and not compiled
+        return forward_pass(
+            [one for one in self.modules() if isinstance(one, Linear)] if casts else [], device
+        )
+
+
+class Architecture(ABC):
+    """A dataclass of all the settings that shape a network. Those of its detector are under `detector`."""
+
+    free: ClassVar[tuple[str, ...]] = ("*dropout", "*.centers", "*.neighbors", "caption_length")
+    """Patterns of the settings that may change under trained weights, as they leave their meaning alone."""
+    replaced: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """For each part that can be handed in, patterns of the settings that only the model's own reads."""
+
+    @abstractmethod
+    def build(self, channels: int, vocab_size: int, classes: Sequence[str], parts: Parts) -> Network[Any]:
+        """The network for this many input channels and words; its detector alone for 0 words."""

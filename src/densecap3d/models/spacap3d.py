@@ -1,27 +1,30 @@
 """SpaCap3D (Wang et al., IJCAI 2022): VoteNet, a spatiality-guided encoder and an object-centric decoder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
+from einops import einsum, rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from densecap3d.models.attention import BlockSpec, recording
-from densecap3d.models.language import CaptionDecoder, Prompt
-from densecap3d.models.layers import MLP, Dropout, full_precision, pick, sinusoids, xavier_init
-from densecap3d.models.network import Network
+from densecap3d import ops
+from densecap3d.models.attention import BlockSpec, Records
+from densecap3d.models.captioner import Captioner, Prompt
+from densecap3d.models.language import CaptionDecoder
+from densecap3d.models.layers import MLP, Dropout, sinusoids, xavier_init
+from densecap3d.models.network import Architecture, Network
+from densecap3d.models.parts import Detector, DetectorOutput, Parts, VoteOutput
 from densecap3d.models.pointnet import Cloud, SetAbstraction
-from densecap3d.models.votenet import VoteNet, VoteNetConfig, VoteNetFound
-from densecap3d.structures.batch import Groups
+from densecap3d.models.votenet import VoteNetConfig, VoteNetOutput
 from densecap3d.structures.errors import InputError, require_positive, require_rates
-from densecap3d.text.vocabulary import SOS
 
 PositionKind = Literal["none", "sinusoid", "learned", "vote", "center", "box"]
 
 
 @dataclass(frozen=True)
-class SpaCap3DConfig:
+class SpaCap3DConfig(Architecture):
     """The network's shape. The defaults are the paper's.
 
     Args:
@@ -39,6 +42,13 @@ class SpaCap3DConfig:
         vote_details: Add to an object's token the input channels, colour among them, of the points that voted
             for it. The paper does not.
     """
+
+    free = (*Architecture.free, "relations")
+    replaced: ClassVar = {
+        "backbone": ("detector.level*",),
+        "detector": ("detector.proposals.*",),
+        "captioner": ("decoder_layers", "caption_length"),
+    }
 
     detector: VoteNetConfig = VoteNetConfig()
     heads: int = 8
@@ -60,6 +70,25 @@ class SpaCap3DConfig:
                 f"the width, {self.detector.width}, must be a multiple of twice the {self.heads} heads"
             )
 
+    def build(self, channels: int, vocab_size: int, classes: Sequence[str], parts: Parts) -> "SpaCap3D":
+        detector = self.detector.build(channels, classes, parts)
+        if not vocab_size:
+            return SpaCap3D(detector)
+        width, late = detector.width, self.guide == "late"
+        spec = BlockSpec(width, self.heads, self.hidden, self.dropout, norm=StdNorm)
+        encoder = SpatialEncoder(self, spec, detector.proposals) if self.encoder_layers else None
+        relations = RelationHead(width) if encoder and self.relations else None
+        voters = (
+            SetAbstraction(self.detector.proposals, channels - 3, [width] * 2) if self.vote_details else None
+        )
+        if parts.captioner:
+            decoder = parts.captioner(width, vocab_size)
+        else:
+            layers, length = self.decoder_layers, self.caption_length
+            decoder = CaptionDecoder(spec, layers, vocab_size, length, cross=late, tied=False, sos=True)
+            xavier_init(decoder)
+        return SpaCap3D(detector, encoder, relations, voters, decoder, late)
+
 
 class StdNorm(nn.Module):
     """The layer norm of the published weights: it divides by the unbiased deviation plus 1e-6."""
@@ -69,6 +98,7 @@ class StdNorm(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
 
     def forward(self, values: Tensor) -> Tensor:
+        """(..., width) -> (..., width)."""
         # One fused kernel. Moving the epsilon under the root changes a unit-scale result by 1e-6.
         width = values.shape[-1]
         return F.layer_norm(values, [width], self.weight * (1 - 1 / width) ** 0.5, self.bias, 1e-12)
@@ -79,9 +109,9 @@ class Position(nn.Module):
 
     table: Tensor
 
-    def __init__(self, config: SpaCap3DConfig) -> None:
+    def __init__(self, config: SpaCap3DConfig, width: int, count: int) -> None:
         super().__init__()
-        self.kind, width, count = config.position, config.detector.width, config.detector.proposals.centers
+        self.kind = config.position
         self.dropout = Dropout(config.dropout if self.kind == "sinusoid" else 0.0)
         if self.kind == "sinusoid":
             self.register_buffer("table", sinusoids(count, width), persistent=False)
@@ -90,7 +120,8 @@ class Position(nn.Module):
         elif self.kind != "none":
             self.mlp = MLP([6 if self.kind == "box" else 3, width], width, bias=True)
 
-    def forward(self, found: VoteNetFound) -> Tensor:
+    def forward(self, found: DetectorOutput) -> Tensor:
+        """The proposals' (B, P, width) features."""
         match self.kind:
             case "none":
                 return found.features
@@ -101,26 +132,28 @@ class Position(nn.Module):
             case "center":
                 place = found.detections.center
             case "box":
-                place = torch.cat([found.detections.center, found.signed_size], -1)
+                size = found.signed_size if isinstance(found, VoteNetOutput) else found.detections.size
+                place = torch.cat([found.detections.center, size], -1)
         return found.features + self.mlp(place)
 
 
 class SpatialEncoder(nn.Module):
     """Self-attention among the proposals, with the foreground ones as keys."""
 
-    def __init__(self, config: SpaCap3DConfig, spec: BlockSpec) -> None:
+    def __init__(self, config: SpaCap3DConfig, spec: BlockSpec, proposals: int) -> None:
         super().__init__()
-        self.position = Position(config)
+        self.position = Position(config, spec.width, proposals)
         self.blocks = spec.stack(config.encoder_layers)
         self.norm = StdNorm(spec.width)
         xavier_init(self)
 
-    def forward(self, found: VoteNetFound) -> Tensor:
+    def forward(self, found: DetectorOutput, records: Records | None = None) -> Tensor:
+        """(B, P, width). `records` gets the last layer's attention."""
         keys = found.detections.foreground
         mask = (keys | ~keys.any(1, keepdim=True))[:, None, None]
         tokens = self.position(found)
-        for block in self.blocks:
-            tokens = block(tokens, mask)
+        for depth, block in enumerate(self.blocks, 1):
+            tokens = block(tokens, mask, records=records if depth == len(self.blocks) else None)
         return self.norm(tokens)
 
 
@@ -140,49 +173,48 @@ class RelationHead(nn.Module):
         weights = weights.take_along_dim(tokens[:, None, :, None], 2).take_along_dim(tokens[:, None, None], 3)
         values = values.take_along_dim(tokens[:, None, :, None], 2)
         # The first layer is linear, so it maps each head's value once and the weights mix the results.
-        mapped = torch.einsum("bhjd,ohd->bjho", values, self.first.weight.unflatten(1, (values.shape[1], -1)))
-        hidden = torch.einsum("bhij,bjho->bijo", weights, mapped) + self.first.bias
-        return full_precision(self.rest(hidden.relu())).unflatten(-1, (3, 3))
+        first = rearrange(self.first.weight, "out (head d) -> out head d", head=values.shape[1])
+        mapped = einsum(values, first, "b head j d, out head d -> b j head out")
+        hidden = einsum(weights, mapped, "b head i j, b j head out -> b i j out") + self.first.bias
+        logits = ops.full_precision(self.rest(hidden.relu()))
+        return rearrange(logits, "b i j (xyz side) -> b i j xyz side", xyz=3)
 
 
-class SpaCap3D(Network[VoteNetFound]):
-    """The network for `channels` input channels and a vocabulary of `words`; the detector alone for 0."""
+class SpaCap3D(Network[DetectorOutput]):
+    """Points to boxes, and each box's token, after attending to the others, to a caption.
 
-    def __init__(self, config: SpaCap3DConfig, channels: int, words: int) -> None:
+    Args:
+        detector: Proposes the boxes. It is the whole network of a run without captions.
+        context: The encoder over the proposals.
+        relations: The head that supervises its last layer in training.
+        prompter: Pools the input channels of the points that voted for each proposal.
+        decoder: Writes the words.
+        late: The object's token reaches the decoder through cross-attention, and not before the words.
+    """
+
+    def __init__(
+        self,
+        detector: Detector,
+        context: SpatialEncoder | None = None,
+        relations: RelationHead | None = None,
+        prompter: SetAbstraction | None = None,
+        decoder: Captioner | None = None,
+        late: bool = False,
+    ) -> None:
         super().__init__()
-        self.grouping, self.guide = config.detector.level1, config.guide
-        self.detector = VoteNet(config.detector, channels)
-        if not words:
-            return
-        spec = BlockSpec(config.detector.width, config.heads, config.hidden, config.dropout, norm=StdNorm)
-        self.context = SpatialEncoder(config, spec) if config.encoder_layers else None
-        self.relations = RelationHead(spec.width) if self.context and config.relations else None
-        gathering = config.detector.proposals, channels - 3, [spec.width] * 2
-        self.prompter = SetAbstraction(*gathering) if config.vote_details else None
-        self.decoder = CaptionDecoder(
-            spec, config.decoder_layers, words, config.caption_length, cross=self.guide == "late", tied=False
-        )
-        xavier_init(self.decoder)
+        self.detector, self.grouping, self.late = detector, detector.backbone.grouping, late
+        if decoder:
+            self.context, self.relations, self.prompter, self.decoder = context, relations, prompter, decoder
 
-    def detect(self, points: Tensor, groups: Groups | None = None, *, for_loss: bool = False) -> VoteNetFound:
-        return self.detector(points, groups)
-
-    def prompt(self, found: VoteNetFound, scene: Tensor, proposal: Tensor) -> Prompt:
-        features = found.features + self.context(found) if self.context else found.features
+    def prompt(
+        self, found: DetectorOutput, scene: Tensor, proposal: Tensor, records: Records | None = None
+    ) -> Prompt:
+        """`records` gets what the `RelationHead` reads of the encoder."""
+        features = found.features + self.context(found, records) if self.context else found.features
         if self.prompter:
-            voters = Cloud(found.votes.detach(), found.seed_inputs[..., 3:])
+            if not isinstance(found, VoteOutput):
+                raise InputError("vote_details needs a detector that votes")
+            voters = Cloud(found.votes.detach(), found.scene.inputs[..., 3:])
             features = features + self.prompter(voters, found.detections.query_xyz.detach()).features
-        token = pick(features, scene, proposal)[:, None]
-        sos = self.decoder.embed(torch.full_like(scene[:, None], SOS), 0)
-        if self.guide == "early":
-            return Prompt(torch.cat([token, sos], 1))
-        return Prompt(sos, self.decoder.remember(token))
-
-    def prompt_and_relations(
-        self, found: VoteNetFound, scene: Tensor, proposal: Tensor, tokens: Tensor
-    ) -> tuple[Prompt, Tensor]:
-        """The prompt, and from the same encoder pass the `RelationHead`'s logits for (B, K) tokens."""
-        assert self.context and self.relations
-        with recording(self.context.blocks[-1]) as records:
-            prompt = self.prompt(found, scene, proposal)
-        return prompt, self.relations(**records["self_attention"][0], tokens=tokens)
+        token = ops.index_scenes(features, scene, proposal)[:, None]
+        return Prompt(token[:, :0], token) if self.late else Prompt(token)

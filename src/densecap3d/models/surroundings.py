@@ -1,17 +1,24 @@
-"""What BiCA's caption head can be told beyond the paper: where things lie, as seen from the object."""
+"""What a caption head is told of an object's surroundings: what is near, and where it lies from there."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from densecap3d.models.detr import DetrFound
-from densecap3d.models.layers import MLP, gather, pick
-from densecap3d.ops.boxes import box_iou
+from densecap3d import ops
+from densecap3d.models.layers import MLP
+from densecap3d.models.parts import DetectorOutput
 from densecap3d.ops.suppression import MAX_IOU
-from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Detections
 
 PLACE_CHANNELS = 5
+
+
+def nearest_tokens(found: DetectorOutput, scene: Tensor, proposal: Tensor, count: int) -> Tensor:
+    """The (C, count) tokens nearest to each proposal's query, nearest first, as rows of the flattened batch."""
+    found.scene.require(count, "local_tokens")
+    xyz = found.scene.tokens.xyz
+    distances = ops.squared_distances(found.detections.query_xyz[scene, proposal, None], xyz[scene])[:, 0]
+    return distances.topk(count, largest=False).indices + scene[:, None] * xyz.shape[1]
 
 
 def places(xyz: Tensor, objects: Tensor, middle: Tensor) -> Tensor:
@@ -28,8 +35,8 @@ def places(xyz: Tensor, objects: Tensor, middle: Tensor) -> Tensor:
     return torch.stack([behind, left, offset[..., 2], offset.norm(dim=-1), away], -1)
 
 
-def _middle(found: DetrFound, scene: Tensor) -> Tensor:
-    return (found.low + found.extent / 2)[scene]
+def _middle(found: DetectorOutput, scene: Tensor) -> Tensor:
+    return (found.scene.low + found.scene.extent / 2)[scene]
 
 
 @torch.no_grad()
@@ -40,7 +47,7 @@ def _likeliest(boxes: Detections, count: int) -> Tensor:
     object, and would take the place of a real one.
     """
     center, size, objectness = boxes.center, boxes.size, boxes.objectness
-    iou = box_iou(center[:, :, None], size[:, :, None], center[:, None], size[:, None])
+    iou = ops.box_iou(center[:, :, None], size[:, :, None], center[:, None], size[:, None])
     repeats = ((iou > MAX_IOU) & (objectness[:, None] > objectness[:, :, None])).any(2)
     return (objectness - repeats.float()).topk(count).indices
 
@@ -52,28 +59,28 @@ class TokenDetails(nn.Module):
         super().__init__()
         self.mlp = MLP([PLACE_CHANNELS + channels - 3, width], width)
 
-    def forward(self, found: DetrFound, scene: Tensor, proposal: Tensor, rows: Tensor) -> Tensor:
-        """(C, L, width) for the tokens in (C, L) rows of the whole batch."""
-        inputs = gather(found.seed_inputs, rows)
-        own = pick(found.detections.query_xyz.detach(), scene, proposal)[:, None]
+    def forward(self, found: DetectorOutput, scene: Tensor, proposal: Tensor, rows: Tensor) -> Tensor:
+        """(C, L, width) for the tokens in (C, L) rows of the flattened batch."""
+        inputs = ops.index_flat(found.scene.inputs, rows)
+        own = ops.index_scenes(found.detections.query_xyz.detach(), scene, proposal)[:, None]
         return self.mlp(torch.cat([places(inputs[..., :3], own, _middle(found, scene)), inputs[..., 3:]], -1))
 
 
 class ObjectTokens(nn.Module):
     """A token for each of the likeliest boxes: its class and size, and how it relates to the object."""
 
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, classes: int, width: int) -> None:
         super().__init__()
         self.count = count
-        self.mlp = MLP([PLACE_CHANNELS + 3 + 3 + len(CLASSES), 2 * width, width], width)
+        self.mlp = MLP([PLACE_CHANNELS + 3 + 3 + classes, 2 * width, width], width)
 
-    def forward(self, found: DetrFound, scene: Tensor, proposal: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, found: DetectorOutput, scene: Tensor, proposal: Tensor) -> tuple[Tensor, Tensor]:
         """The (C, count, width) tokens, and the (C, count, 3) centres of their boxes."""
         boxes = found.detections
         likeliest = _likeliest(boxes, self.count)[scene]
         table = torch.cat([boxes.center, boxes.size, boxes.class_prob], -1).detach()
         (center, size, prob), (own_center, own_size, own_prob) = (
-            pick(table, scene[:, None], rows).tensor_split([3, 6], -1)
+            ops.index_scenes(table, scene[:, None], rows).tensor_split([3, 6], -1)
             for rows in (likeliest, proposal[:, None])
         )
         gap = ((center - own_center).abs() - (size + own_size) / 2).clamp(min=0).norm(dim=-1)

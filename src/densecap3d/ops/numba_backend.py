@@ -1,24 +1,18 @@
 """The CPU back end: serial numba kernels, run scene by scene."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from densecap3d.ops import numba_kernels as kernels
+from densecap3d.ops.jit import starmap
 
 
 def _per_scene(kernel: Callable[..., None], out: Tensor, inputs: list[Tensor], *settings: float) -> Tensor:
     """Fill `out` by `kernel(out[b], *inputs[b], *settings)`, on as many threads as torch uses."""
     calls = [(*arrays, *settings) for arrays in zip(*(t.numpy() for t in (out, *inputs)), strict=True)]
-    threads = min(torch.get_num_threads(), len(calls))
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:  # a lasting pool would be dead in a forked worker
-            list(pool.map(lambda call: kernel(*call), calls))
-    else:
-        for call in calls:
-            kernel(*call)
+    starmap(kernel, calls)
     return out
 
 

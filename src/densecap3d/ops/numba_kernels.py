@@ -1,16 +1,13 @@
 """The CPU kernels. Each fills its first argument for one scene.
 
-They are serial and release the GIL, because numba's thread pools do not survive the fork of a loader worker.
 They share one file, because numba's cache does not notice a change to a callee in another. Distances are
 float32 without fast-math, so that every back end rounds alike.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 from numpy import ndarray
+
+from densecap3d.ops.jit import kernel
 
 BUCKET = 128
 """How many neighbouring points are skipped or scanned together."""
@@ -25,26 +22,19 @@ AROUND = np.array(
 )
 
 
-def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:  # neither the package's folder nor the user's cache is writable
-        return numba.njit(function, nogil=True, error_model="numpy")
-
-
-@_kernel
+@kernel
 def _squared(x: float, y: float, z: float) -> float:
     return x * x + y * y + z * z
 
 
-@_kernel
+@kernel
 def _clip(value: float, low: float, high: float) -> float:
     """NaN becomes `low`, so that the result is always safe to index with."""
     value = value if value > low else low
     return value if value < high else high
 
 
-@_kernel
+@kernel
 def _spatial_order(xyz: ndarray) -> ndarray:
     """The rows, counting-sorted along a Z-order curve. A poor order costs time but changes no result."""
     n = len(xyz)
@@ -78,7 +68,7 @@ def _spatial_order(xyz: ndarray) -> ndarray:
     return order
 
 
-@_kernel
+@kernel
 def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
     """Exact sampling into zeroed `picks`.
 
@@ -135,7 +125,7 @@ def farthest_point_sample(picks: ndarray, xyz: ndarray) -> None:
         picks[step] = pick
 
 
-@_kernel
+@kernel
 def _cell_hashes(xyz: ndarray, scale: float) -> ndarray:
     """Cells are found in float64 and hashed, so the extent of a cloud costs neither precision nor memory."""
     hashes = np.empty(len(xyz), np.int64)
@@ -147,7 +137,7 @@ def _cell_hashes(xyz: ndarray, scale: float) -> ndarray:
     return hashes
 
 
-@_kernel
+@kernel
 def ball_query(rows: ndarray, xyz: ndarray, centers: ndarray, squared_radius: float) -> None:
     """Each centre is listed in the 27 cells around it, and the points look up their cell in row order.
 
@@ -192,7 +182,7 @@ def ball_query(rows: ndarray, xyz: ndarray, centers: ndarray, squared_radius: fl
             rows[center, spare] = first
 
 
-@_kernel
+@kernel
 def holds_points(holds: ndarray, xyz: ndarray, low: ndarray, high: ndarray, count: int) -> None:
     """Count block by block, and stop as soon as a box has enough."""
     xs, ys, zs = xyz[:, 0].copy(), xyz[:, 1].copy(), xyz[:, 2].copy()
@@ -210,7 +200,7 @@ def holds_points(holds: ndarray, xyz: ndarray, low: ndarray, high: ndarray, coun
         holds[box] = inside >= count
 
 
-@_kernel
+@kernel
 def survivors(alive: ndarray, beats: ndarray) -> None:
     """Greedy suppression in row order."""
     for winner in range(len(alive)):

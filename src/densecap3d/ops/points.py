@@ -1,15 +1,26 @@
 """Sampling and grouping of point clouds, with the same indices on every back end."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from densecap3d.ops.backends import coordinates, select, uncompiled
+from densecap3d.ops.backends import coordinates, installed, operator, select
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Grouping
 
+ON_HOST = not installed("triton")  # the other back ends wait for the GPU
 
-@uncompiled
+
+def _empty_picks(xyz: Tensor, count: int) -> Tensor:
+    return xyz.new_empty(xyz.shape[0], count, dtype=torch.int64)
+
+
+def _empty_balls(xyz: Tensor, centers: Tensor, radius: float, count: int) -> Tensor:
+    return xyz.new_empty(*centers.shape[:2], count, dtype=torch.int64)
+
+
+@operator("farthest_point_sample", _empty_picks, on_host=ON_HOST)
 def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     """(B, N, 3) -> (B, count) rows: row 0, then each time the one farthest from all picks so far.
 
@@ -22,7 +33,7 @@ def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     return backend.farthest_point_sample(coordinates(xyz, device), count).to(xyz.device)
 
 
-@uncompiled
+@operator("ball_query", _empty_balls, on_host=ON_HOST)
 def ball_query(xyz: Tensor, centers: Tensor, radius: float, count: int) -> Tensor:
     """(B, N, 3), (B, M, 3) -> (B, M, count): the first rows strictly within `radius` of each centre.
 
@@ -44,3 +55,10 @@ def group(xyz: Tensor, grouping: Grouping) -> Groups:
     centers = farthest_point_sample(xyz, grouping.centers)
     center_xyz = xyz.gather(1, centers[..., None].expand(-1, -1, 3))
     return Groups(centers, ball_query(xyz, center_xyz, grouping.radius, grouping.neighbors))
+
+
+@torch.no_grad()
+def squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    """(..., M, 3) and (..., N, 3) give (..., M, N), from differences: a matrix product flips close calls."""
+    x, y, z = (a[..., axis, None] - b[..., None, :, axis].contiguous() for axis in range(3))
+    return x.square_().addcmul_(y, y).addcmul_(z, z)

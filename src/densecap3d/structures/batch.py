@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from densecap3d.structures.detections import Proposals
 from densecap3d.structures.scan import ObjectKey
 
 
@@ -13,6 +14,15 @@ class Groups(NamedTuple):
 
     centers: Tensor  # (B, M) in sampling order
     neighbors: Tensor  # (B, M, S) padded with each ball's first point
+
+
+class Boxes(NamedTuple):
+    """K slots for the boxes of each of B scenes."""
+
+    center: Tensor  # (B, K, 3)
+    size: Tensor  # (B, K, 3)
+    label: Tensor  # (B, K)
+    mask: Tensor  # (B, K) bool, false for padding
 
 
 @dataclass
@@ -28,15 +38,18 @@ class Batch:
     center: Tensor  # (B, K, 3)
     size: Tensor  # (B, K, 3)
     label: Tensor  # (B, K)
-    present: Tensor  # (B, K) bool, false for padding and for boxes that the crop removed
+    box_mask: Tensor  # (B, K) bool, false for padding and for boxes that the crop removed
     rest_center: Tensor  # (B, K, 3) before augmentation
     rest_size: Tensor  # (B, K, 3) before augmentation
     turn: Tensor  # (B, 3, 3) the mirrorings and quarter turns as a signed permutation: p' = turn @ p
 
     caption_words: Tensor  # (C, T) word ids without `sos` and `eos`, padded with PAD
     caption_scene: Tensor  # (C,) the row of the scene
-    caption_box: Tensor  # (C,) the slot of the object, which is always present
-    caption_keys: list[ObjectKey]
+    caption_box: Tensor  # (C,) the slot of the object, which the crop has always kept
+    caption_mask: Tensor  # (C,) bool, false for padding, which comes last
+    caption_keys: list[ObjectKey]  # of the captions that are no padding
+
+    given: list[Proposals] | None = None  # in an evaluation, boxes to caption in place of the detector's
 
     def pin_memory(self) -> Self:
         """Called by the DataLoader, so that the copy to a GPU overlaps with the step before."""

@@ -22,7 +22,7 @@ class Detections:
     query_xyz: Tensor  # (B, P, 3) the position that each proposal grew from
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, as Lightning's `predict` assigns to its fields
 class Proposals:
     """The P proposals of one scene after non-maximum suppression, on the CPU."""
 

@@ -12,6 +12,13 @@ def require_positive(settings: object, *names: str) -> None:
             raise InputError(f"{name} must be above 0, not {value}")
 
 
+def require_shares(settings: object, *names: str) -> None:
+    """Refuse settings in which one of these attributes is not from 0 to 1."""
+    for name in names:
+        if not 0 <= (value := getattr(settings, name)) <= 1:
+            raise InputError(f"{name} must be from 0 to 1, not {value}")
+
+
 def require_rates(settings: object, *names: str) -> None:
     """Refuse settings in which one of these attributes is not from 0 to below 1."""
     for name in names:

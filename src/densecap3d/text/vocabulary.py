@@ -3,10 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, takewhile
-from typing import Self
+from typing import Protocol, Self
 
 SPECIALS = ("pad_", "unk", "sos", "eos")
 PAD, UNK, SOS, EOS = range(len(SPECIALS))
+
+
+class Tokenizer(Protocol):
+    """The words of a caption to a captioner's ids, and back. Ids below 4 are the `SPECIALS`."""
+
+    def encode(self, tokens: Iterable[str]) -> list[int]:
+        """The ids of a caption's words, without markers."""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The words before the first `EOS` or `PAD`, joined by spaces."""
 
 
 class Vocabulary:
@@ -22,6 +32,10 @@ class Vocabulary:
         counts = Counter(chain.from_iterable(captions))
         words = sorted(counts.keys() - SPECIALS, key=lambda word: (-counts[word], word))
         return cls([*SPECIALS, *words])
+
+    def extended(self, other: "Vocabulary") -> Self:
+        """These words under their ids, and after them the other's new ones."""
+        return type(self)([*self.words, *(word for word in other.words if word not in self.ids)])
 
     def __len__(self) -> int:
         return len(self.words)

@@ -1,43 +1,52 @@
 """What the callbacks have in common."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
+from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.training.module import CaptioningModule
 
-CallbackT = TypeVar("CallbackT", bound=Callback)
+if TYPE_CHECKING:
+    from densecap3d.training.trainer import CaptionTrainer
+
+
+def run_seed() -> int:
+    """The seed of `seed_everything`, from which every random draw follows."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 class RunCallback(Callback):
     """A callback that keeps its trainer and its model at hand."""
 
-    trainer: Trainer
+    trainer: "CaptionTrainer"
     module: CaptioningModule
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(pl_module, CaptioningModule)
-        self.trainer, self.module = trainer, pl_module
+        self.trainer, self.module = trainer, pl_module  # type: ignore[assignment]
+
+    @property
+    def data(self) -> ScanDataModule:
+        """The trainer's data."""
+        return self.trainer.datamodule
 
     @property
     def folder(self) -> Path:
-        """The run's folder. Every process must ask at the same time."""
-        return Path(self.trainer.log_dir or self.trainer.default_root_dir)
+        """The run's folder."""
+        return Path(self.trainer.default_root_dir)
 
     @property
     def writes(self) -> bool:
         """Whether this process writes the run's results."""
-        return self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
-
-    def sibling(self, kind: type[CallbackT]) -> CallbackT:
-        """The trainer's callback of that class."""
-        return next(item for item in self.trainer.callbacks if isinstance(item, kind))  # type: ignore[attr-defined]
+        return self.trainer.is_global_zero and not self.trainer.fast_dev_run
 
     def log_now(self, values: Mapping[str, float]) -> None:
-        """Send numbers to the loggers at the present step."""
+        """Send numbers to the loggers at the present step, in full precision."""
         for logger in self.trainer.loggers:
             logger.log_metrics({**values, "epoch": self.trainer.current_epoch}, self.trainer.global_step)
             logger.save()

@@ -1,24 +1,24 @@
-"""The callback that scores validation scans and writes `results.json`."""
+"""The callback that scores validation scans."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from rich.console import Console
 from rich.text import Text
 
-from densecap3d.formats.results import write_results
-from densecap3d.metrics import Evaluator, Protocol, Report, SceneResult, summarise_seeds
+from densecap3d.metrics import THRESHOLDS, Evaluator, Protocol, Report, SceneResult, summarise_seeds
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.structures.batch import Batch
-from densecap3d.structures.errors import require_positive
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.training.callback import RunCallback
-from densecap3d.training.checkpoints import to_plain
-from densecap3d.training.module import run_seed
+from densecap3d.training.given import GivenBoxes
 from densecap3d.viz.tables import print_scores
 
 MODEL, BLIND = "model", "blind control"
+BOX_SCORES, CAPTION_SCORES = ("map", "ar", "matched"), ("cider", "bleu4", "rouge", "distinct")
 
 
 class Evaluation(RunCallback):
@@ -30,6 +30,7 @@ class Evaluation(RunCallback):
         meteor: Score METEOR too, which runs in a Java process of about 1.5 GB.
         blind_control: Also score the same boxes with the commonest training caption of their predicted class.
         examples: How many captions to print at the end, beside a reference each.
+        boxes: Caption these in place of the detector's: the true boxes, or those of a submission file.
     """
 
     def __init__(
@@ -39,28 +40,59 @@ class Evaluation(RunCallback):
         meteor: bool = True,
         blind_control: bool = False,
         examples: int = 0,
+        boxes: Literal["truth"] | Path | None = None,
     ) -> None:
         self.protocol, self.beams, self.examples = protocol, beams, examples
         require_positive(self, "beams")
-        self.wants_meteor, self.blind_control = meteor, blind_control
-        self.meteor: Meteor | None = None
+        self.meteor, self.blind_control, self.boxes = meteor, blind_control, boxes
+        self.process: Meteor | None = None
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it scores captions
-        self.results: dict[str, Any] = {}
-        self.report: Report | None = None  # the latest, on the first process
+        self.results: dict[str, Any] = {}  # of the latest validation
+        self.report: Report | None = None  # the same, on the first process
+
+    def score_names(self, captions: bool) -> list[str]:
+        """The scores of a validation with or without captions."""
+        names = [*BOX_SCORES, *[*CAPTION_SCORES, *["meteor"] * self.meteor] * captions]
+        return [f"{name}@{threshold}" for name in names for threshold in THRESHOLDS]
+
+    def check_score(self, name: str, captions: bool, setting: str) -> None:
+        """Refuse a setting that names no score of such a validation."""
+        if name not in (names := self.score_names(captions)):
+            raise InputError(f"{setting} is {name}, but that phase's scores are {', '.join(names)}")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        boxes = self.boxes or ("truth" if self.module.network.needs_boxes else None)
+        self.given = boxes and GivenBoxes(boxes, self.data, "predict" if stage == "predict" else "val")
+        if boxes and not (self.module.vocabulary if stage == "fit" else self.module.can_caption):
+            raise InputError(
+                "evaluation.boxes asks for captions of given boxes, but the model has no caption head"
+            )
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Batch,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self.given and (trainer.predicting or self.captions):
+            batch.given = [self.given[name] for name in batch.scene_ids]
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module = self.module
-        self.captions = module.can_caption and module.phase != "detect"
-        if self.captions and self.wants_meteor and self.meteor is None and trainer.is_global_zero:
-            self.meteor = Meteor()
+        module, fitting, self.results = self.module, trainer.state.fn == "fit", {}
+        self.captions = self.trainer.schedule.phase.reads_captions if fitting else module.can_caption
+        if self.captions and self.meteor and self.process is None and trainer.is_global_zero:
+            self.process = Meteor()
         if self.captions not in self.evaluators:
-            references = module.data.references("val") if self.captions else {}
+            references = self.data.references("val") if self.captions else {}
             self.evaluators[self.captions] = Evaluator(
-                references, self.protocol or module.protocol, self.meteor
+                references, self.protocol or module.protocol, self.process
             )
-        self.blind = (
-            self._commonest_captions() if self.blind_control and self.captions and module.phase else {}
-        )
+        self.blind = self._commonest_captions() if self.blind_control and self.captions and fitting else {}
         self.scenes: list[tuple[str, int, SceneResult]] = []  # who captioned it, and its evaluation seed
 
     def on_validation_batch_end(
@@ -72,13 +104,15 @@ class Evaluation(RunCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        found, proposals = outputs
-        match, objects = self.evaluators[self.captions].match, self.module.data.objects
+        located, proposals = outputs
+        match, objects = self.evaluators[self.captions].match, self.data.objects
         results = [
             match(name, scene, objects(name)) for name, scene in zip(batch.scene_ids, proposals, strict=True)
         ]
         with trainer.precision_plugin.forward_context():
-            captions = self.module.caption(found, [result.needed for result in results], self.beams)
+            captions = self.module.predictor.caption(
+                located, [result.needed for result in results], self.beams
+            )
         for result, texts, scene, draw in zip(results, captions, proposals, batch.draws, strict=True):
             self.scenes.append(
                 (MODEL, draw, result.with_captions(dict(zip(result.needed, texts, strict=True))))
@@ -101,42 +135,37 @@ class Evaluation(RunCallback):
         }
         self.module.log_dict(scores, logger=False, sync_dist=True, reduce_fx="max")  # for other callbacks
         self.log_now(scores)
-        if trainer.state.fn != "fit":
-            self.conclude(self.results | {"checkpoint": self.module.origin})
+        if trainer.state.fn == "fit":
+            self._print_line()
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self.meteor:
-            self.meteor.close()
-        self.meteor, self.evaluators, self.results = None, {}, {}
+        if self.process:
+            self.process.close()
+        self.process, self.evaluators = None, {}
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
 
-    def take_results(self) -> dict[str, Any]:
-        """The results of the validation since the last call, if there was one."""
-        results, self.results = self.results, {}
-        return results
-
-    def conclude(self, results: dict[str, Any]) -> None:
-        """Print the results, and write them with all that it takes to get them again."""
-        module, path = self.module, self.folder / "results.json"
-        if not self.writes:
-            return
-        data = {"fingerprint": module.data.fingerprint, "tokens": module.data.tokens}
-        config = module.run_config | {"model": {"name": type(module).__name__} | to_plain(module.hparams)}
-        record = {"seed": run_seed(), "precision": self.trainer.precision, "data": data, "config": config}
-        write_results(path, results | record)
+    def show(self, results: dict[str, Any]) -> None:
+        """Print a table of the results, and the examples."""
         if "protocol" in results:
             rows = {MODEL: results} | (
                 {BLIND: results["blind_control"]} if "blind_control" in results else {}
             )
-            print_scores(rows, f"{results['scenes']} validation scans, {results['protocol']} protocol")
+            boxes = {"truth": ", true boxes", "file": ", given boxes"}.get(results.get("boxes", ""), "")
+            print_scores(rows, f"{results['scenes']} validation scans, {results['protocol']} protocol{boxes}")
             self._print_examples()
-        rank_zero_info(f"Results are in {path}")
+
+    def _print_line(self) -> None:
+        schedule = self.trainer.schedule
+        names = [f"{name}@0.5" for name in ("cider", "bleu4", "meteor", "rouge")] + ["map@0.25", "map@0.5"]
+        scores = (f"{name} {self.results[name]:.2f}" for name in names if self.results.get(name) is not None)
+        where = f"{schedule.progress.phase}, epoch {schedule.progress.epoch + 1} of {schedule.phase.epochs}"
+        self.module.print(f"{where}: {', '.join(scores)}")
 
     def _score(self, scenes: list[tuple[str, int, SceneResult]]) -> dict[str, Any]:
         grouped: dict[str, dict[int, list[SceneResult]]] = defaultdict(lambda: defaultdict(list))
@@ -149,16 +178,17 @@ class Evaluation(RunCallback):
         }
         self.report = reports[MODEL][0]
         summary = summarise_seeds(reports[MODEL])
-        if self.wants_meteor:
+        if self.meteor:
             for cause in set(summary.missing.values()):
                 rank_zero_info(f"A score is missing: {cause}")
         results = summary.to_json() | {"scenes": len({result.scene_id for _, _, result in scenes})}
         if self.captions:
-            results["beams"] = self.module.beam_width(self.beams)
+            results["beams"] = self.module.predictor.beam_width(self.beams)
+        results["boxes"] = self.given.kind if self.given and self.captions else "detected"
         return results | ({"blind_control": summarise_seeds(reports[BLIND]).scores} if self.blind else {})
 
     def _commonest_captions(self) -> dict[int, str]:
-        data, counts = self.module.data, defaultdict[int, Counter[tuple[str, ...]]](Counter)
+        data, counts = self.data, defaultdict[int, Counter[tuple[str, ...]]](Counter)
         for (scene_id, object_id), captions in data.references("train").items():
             objects = data.objects(scene_id)
             counts[int(objects.label[objects.object_id == object_id][0])].update(captions)
@@ -171,7 +201,7 @@ class Evaluation(RunCallback):
             else []
         )
         for row in rows[:: max(len(rows) // max(self.examples, 1), 1)][: self.examples]:
-            reference = " ".join(self.module.data.references("val")[row["scene_id"], row["object_id"]][0])
+            reference = " ".join(self.data.references("val")[row["scene_id"], row["object_id"]][0])
             heading = Text(f"{row['scene_id']}, object {row['object_id']}", "bold")
             Console().print(
                 heading + Text(f"\n  model:     {row['caption']}\n  reference: {reference}", "not bold")

@@ -1,27 +1,54 @@
 """The folder of a run, and the logger that fills its `metrics.csv`."""
 
 import csv
+import re
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import yaml
+from filelock import FileLock, Timeout
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from densecap3d.formats.atomic import atomic_path
+from densecap3d.checkpoints.format import Checkpoint
+from densecap3d.formats.atomic import atomic_path, naming
+from densecap3d.structures.errors import InputError
+
+IDENTITY, LOCK = ".run", ".lock"
+
+
+def home_of(checkpoint: Checkpoint) -> Path | None:
+    """The folder of the run that wrote a checkpoint, if it lies in that folder's `checkpoints`."""
+    folder, info = checkpoint.path.absolute().parents[:2][-1], checkpoint.info
+    if checkpoint.path.absolute().parent.name != "checkpoints":
+        return None
+    with suppress(OSError, UnicodeError, KeyError, TypeError, yaml.YAMLError):
+        if info.run_id:
+            return folder if (folder / IDENTITY).read_text().strip() == info.run_id else None
+        # Format 1 gave a run no id, so its folder is known by its name and its settings.
+        config, seed = yaml.safe_load((folder / "config.yaml").read_bytes()), info.run["seed_everything"]
+        model = config["model"]["init_args"].get("network"), config["seed_everything"]
+        if re.fullmatch(r"run-\d+", folder.name) and model == (info.settings.get("network"), seed):
+            return folder
+    return None
 
 
 class RunFolder(Logger):
-    """Gives the run a new folder `run-N` under `root` when it first needs one, or continues in `resumed`.
+    """A run's own folder, `run-N` under `root`, which is locked while the run lasts.
 
     Lightning's CSV logger would not do: it deletes the rows of a resumed run, and two runs that start at
     once can get the same folder from it.
     """
 
-    def __init__(self, root: Path, resumed: Path | None = None, config: str = "") -> None:
+    def __init__(self, root: Path, metrics: bool = True) -> None:
         super().__init__()
-        self.root, self.path, self.config = root, resumed, config
+        self.root, self.metrics = root.expanduser(), metrics
+        self.path: Path | None = None
+        self.lock: FileLock | None = None
         self.rows: list[dict[str, Any]] = []
 
     @property
@@ -29,25 +56,47 @@ class RunFolder(Logger):
         return ""
 
     @property
-    def version(self) -> str | None:
-        return None
+    def version(self) -> str:
+        return ""
 
     @property
-    @rank_zero_only
     def save_dir(self) -> str:
-        if self.path is None:
-            self.path = self._claim()
-        return str(self.path)
+        return str(self.path or self.root / "run-N")
+
+    def open(self, home: Path | None) -> Path:
+        """Lock the folder that a run had before, or else a new one."""
+        self.path = home or self._claim()
+        self.lock = FileLock(self.path / LOCK)
+        try:
+            self.lock.acquire(timeout=0)
+        except Timeout:
+            self.lock, self.path, taken = None, None, self.path
+            raise InputError(
+                f"another process is running in {taken}, and holds its {LOCK}. To branch off, resume a copy of "
+                "last.ckpt from outside that folder"
+            ) from None
+        return self.path
+
+    def write(self, name: str, text: str) -> None:
+        """Write one of the run's text files."""
+        with atomic_path(Path(self.save_dir) / name) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+
+    def close(self) -> None:
+        """Unlock the folder, and remove it if the run never wrote anything."""
+        if self.lock and self.path:
+            self.lock.release()
+            self.lock = None
+            if {path.name for path in self.path.iterdir()} <= {LOCK}:
+                shutil.rmtree(self.path)
 
     def _claim(self) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)
         numbers = (path.name.removeprefix("run-") for path in self.root.glob("run-*"))
         for number in count(max((int(text) for text in numbers if text.isdecimal()), default=0) + 1):
-            try:
+            with suppress(FileExistsError):
                 (path := self.root / f"run-{number:03}").mkdir()
-            except FileExistsError:
-                continue
-            break
+                break
         return path
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -59,14 +108,10 @@ class RunFolder(Logger):
 
     @rank_zero_only
     def save(self) -> None:
-        """Write what is new. Lightning first calls this once the data and the model have proved sound."""
-        folder = Path(self.save_dir or "")
-        if self.config:
-            with atomic_path(folder / "config.yaml") as scratch:
-                scratch.write_text(self.config, encoding="utf-8")
-        if self.rows:
-            self._append(self.rows, folder / "metrics.csv")
-        self.config, self.rows = "", []
+        if self.rows and self.metrics and self.path:
+            with naming(self.path / "metrics.csv"):
+                self._append(self.rows, self.path / "metrics.csv")
+        self.rows = []
 
     @staticmethod
     def _append(rows: list[dict[str, Any]], path: Path) -> None:
@@ -87,8 +132,4 @@ class RunFolder(Logger):
             writer.writerows(rows)
 
     def finalize(self, status: str) -> None:
-        if status != "failed":
-            self.save()
-        elif self.path and self.path.is_dir() and not any(self.path.iterdir()):  # the run never started
-            self.path.rmdir()
-            self.path = None
+        self.save()

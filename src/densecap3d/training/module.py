@@ -1,77 +1,73 @@
-"""The LightningModule that every model builds on."""
+"""The LightningModule that joins a network to its objectives."""
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
+from torch import Tensor, nn
 
-from densecap3d import ops
-from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo
+from densecap3d.checkpoints.rebuild import MODULES
+from densecap3d.checkpoints.settings import to_plain
+from densecap3d.checkpoints.transfer import check_same_network
 from densecap3d.losses.captions import likelihood_loss
 from densecap3d.metrics import Protocol
-from densecap3d.models.network import Found, Network
-from densecap3d.models.search import search
-from densecap3d.structures.batch import Batch, Groups
+from densecap3d.models.captioner import Captioner
+from densecap3d.models.network import Architecture, Network
+from densecap3d.models.parts import Backbone, Detector, Parts
+from densecap3d.objectives import DetectionLoss, Objective, Outputs, Targets, Terms
+from densecap3d.prediction.predictor import Predictor
+from densecap3d.structures.batch import Batch
+from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.text.vocabulary import Vocabulary
-from densecap3d.training.checkpoints import (
-    KEY,
-    AtomicCheckpointIO,
-    Checkpoint,
-    ModelInfo,
-    from_plain,
-    load_weights,
-    to_plain,
-)
-from densecap3d.training.muon import Muon, hidden_matrices
+from densecap3d.training import weights
 
-Terms = dict[str, Tensor]
+if TYPE_CHECKING:
+    from densecap3d.training.trainer import CaptionTrainer
 
 
-class Targets(NamedTuple):
-    """The proposal that answers for each of a batch's C captions."""
+class Losses(NamedTuple):
+    """The outcome of a step's objectives."""
 
-    scene: Tensor
-    proposal: Tensor
-    counted: Tensor  # false where the caption's box got no proposal
-
-
-def run_seed() -> int:
-    """The seed of `seed_everything`, from which every random draw follows."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+    total: Tensor  # the weighted sum
+    terms: Terms
 
 
-class CaptioningModule(LightningModule, ABC):
-    """A network with its losses. The network is built once the vocabulary is known.
+class CaptioningModule(LightningModule):
+    """A network with its objectives. The network is built once the classes and the words are known.
+
+    A part is handed in as its class, or as a `functools.partial` with its arguments.
 
     Args:
         features: The input channels. By default those of `init_from`, or else colour, normal and height.
         points: How many points are sampled from a scan.
-        init_from: A checkpoint whose weights, and vocabulary if it can caption, a new run starts from.
-        init_captions: Take its caption parts too. Turn this off to start from another model's detector.
+        init_from: A checkpoint, or the name of published weights, whose parts a new run starts from.
+        init_captions: Take its caption parts too, and not only its detector.
+        backbone: Takes the place of the model's own.
+        detector: The same.
+        captioner: The same.
+        detection_loss: The loss of that detector.
+        objectives: More objectives by name, for phases to list.
     """
 
-    models: ClassVar[dict[str, type["CaptioningModule"]]] = {}
     protocol: ClassVar[Protocol] = "vote2cap"
     """How the model's published tables were scored."""
     beams: ClassVar[int] = 1
     """The beam width of its published tables."""
+    config: Architecture | None = None
+    """The network's settings. A subclass sets them, or overrides `build_network`."""
 
     network: Network[Any]
+    trainer: "CaptionTrainer"
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.models[cls.__name__] = cls
+        MODULES[cls.__name__] = cls
 
     def __init__(
         self,
@@ -79,214 +75,89 @@ class CaptioningModule(LightningModule, ABC):
         points: int = 40_000,
         init_from: Path | None = None,
         init_captions: bool = True,
+        backbone: Callable[[int], Backbone] | None = None,
+        detector: Callable[[Backbone, Sequence[str]], Detector] | None = None,
+        captioner: Callable[[int, int], Captioner] | None = None,
+        detection_loss: Callable[[], DetectionLoss] | None = None,
+        objectives: dict[str, Callable[[Network], Objective]] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["init_from", "init_captions"], logger=False)
         self.features, self.points = features, points
         require_positive(self, "points")
         self.init_from, self.init_captions = init_from, init_captions
-        self.initial: Checkpoint | None = None  # `init_from`, once it is read
+        self.parts, self.objective_classes = Parts(backbone, detector, captioner), objectives or {}
+        self.detection_loss = detection_loss() if detection_loss else None
+        self.objectives = nn.ModuleDict()
+        self.classes: tuple[str, ...] = CLASSES
         self.vocabulary: Vocabulary | None = None
         self.has_weights = False  # loaded or trained ones
         self.can_caption = False
-        self.origin: dict[str, Any] = {}  # how the present weights were chosen
-        self.run_config: dict[str, Any] = {}  # the other sections of the config, for checkpoints
-        # The callbacks set these.
-        self.phases: Sequence[str] = ()
-        self.phase: str | None = None
-        self.optimizer_name = "adam"
-        self.self_critical_loss: Callable[[CaptioningModule, Batch], Terms] | None = None
+        self.origin: dict[str, Any] = {}  # the checkpoint that they were loaded from, and how it was chosen
 
-    # What a model defines.
+    # What a subclass may override.
 
-    @abstractmethod
     def build_network(self, channels: int, words: int) -> Network[Any]:
-        """The network for this many input channels and words; its detector alone for 0 words."""
+        """The network for this many input channels and words, and `self.classes`; its detector alone for 0 words."""
+        if self.config is None:
+            raise InputError(f"{type(self).__name__} has no network: name a model with --config or --model")
+        return self.config.build(channels, words, self.classes, self.parts)
 
-    @abstractmethod
+    def detect(self, batch: Batch, for_loss: bool) -> Any:
+        """What the network finds in a training batch."""
+        return self.network(batch.points, batch.groups, for_loss=for_loss)
+
     def detection_losses(self, found: Any, batch: Batch) -> tuple[Terms, Tensor]:
-        """The unweighted detection terms, and the (B, K) proposal of each box slot, -1 for none."""
+        """The objective `detection`: its terms, and the (B, K) proposal matched to each box slot, or -1."""
+        assert self.detection_loss, "override detection_losses, or hand in a detection_loss"
+        return self.detection_loss(found, batch)
 
     def caption_losses(self, found: Any, batch: Batch, targets: Targets) -> Terms:
-        """The unweighted terms of the MLE phase: by default `caption`, the cross-entropy per token."""
+        """The objective `caption`: by default the cross-entropy per token."""
         decoder = self.network.decoder
         tokens = decoder.targets(batch.caption_words, decoder.length)
-        log_probs = decoder.log_probs(self.network.prompt(found, *targets[:2]), tokens[:, None])[:, 0]
+        prompt = self.network.prompt(found, targets.scene, targets.proposal)
+        log_probs = decoder.log_probs(prompt, tokens[:, None])[:, 0]
         return {"caption": likelihood_loss(log_probs, tokens, targets.counted)}
 
     def weight(self, term: str) -> float:
-        """The weight of a term in the total: the field of that name in the `loss` argument, or else 1."""
-        return getattr(self.hparams["loss"], term) if "loss" in self.hparams else 1.0
+        """The weight of those two's terms: the field of that name in the `loss` argument, or else 1."""
+        return getattr(self.hparams.get("loss"), term, 1.0)
 
-    # Building and restoring.
+    # Steps.
 
-    @property
-    def inputs(self) -> Inputs:
-        """What the network needs from the data."""
-        return Inputs(self.points, self.features or Features(), self.network.grouping)
+    def losses(self, batch: Batch, objectives: Sequence[str] = ("detection", "caption")) -> Losses:
+        """Run the network, and the named objectives on its outputs."""
+        found = self.detect(batch, for_loss="detection" in objectives)
+        detection, matched = self.detection_losses(found, batch)
+        proposal = matched[batch.caption_scene, batch.caption_box]
+        targets = Targets(batch.caption_scene, proposal.clamp(min=0), (proposal >= 0) & batch.caption_mask)
+        terms, weighted = {}, [batch.points.new_zeros(())]
+        for name in objectives:
+            if name in self.objectives:
+                own = self.objectives[name](Outputs(self.network, found, matched, targets), batch)
+            elif name == "detection":
+                own = detection
+            else:
+                own = self.caption_losses(found, batch, targets) if len(batch.caption_words) else {}
+            for term, value in own.items():
+                terms[f"{name}_{term}" if term in terms else term] = value
+                if weight := self._weight(name, term):
+                    weighted.append(weight * value)
+        return Losses(torch.stack(weighted).sum(), terms)
 
-    def build(self, vocabulary: Vocabulary | None) -> Self:
-        """Make the network anew; without a vocabulary, its detector alone."""
-        self.features = self.hparams["features"] = self.features or Features()
-        self.vocabulary, self.can_caption = vocabulary, False
-        self.network = self.build_network(self.features.channels, len(vocabulary or ())).to(self.device)
-        return self
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "CaptioningModule":
-        """The trained parts of the model that a checkpoint holds. Its class must be imported already."""
-        if (kind := cls.models.get(name := str(checkpoint.info.model))) is None:
-            raise InputError(f"{checkpoint.path} holds a {name}: import the module that defines it first")
-        try:
-            module = from_plain(kind, checkpoint.info.settings)
-        except (TypeError, KeyError, ValueError) as error:
-            raise InputError(
-                f"{checkpoint.path} has settings that {kind.__name__} does not take: {error}"
-            ) from None
-        module.restore(checkpoint)
-        return module
-
-    def restore(
-        self, checkpoint: Checkpoint, *, captions: bool = True, vocabulary: Vocabulary | None = None
-    ) -> None:
-        """Load a checkpoint's trained parts. If that is just its detector, `vocabulary` shapes the rest."""
-        info = checkpoint.info
-        self.adopt(checkpoint)
-        if captions and info.captions:
-            self.build(Vocabulary(info.vocabulary or ()))
-            load_weights(self.network, checkpoint.weights, checkpoint.path)
-        else:
-            self.build(vocabulary)
-            load_weights(self.network.detector, checkpoint.weights, checkpoint.path, "detector.")
-        self.has_weights, self.can_caption = True, captions and info.captions
-        self.origin = {"file": str(checkpoint.path)} | info.origin
-
-    def info(self) -> ModelInfo:
-        """What a checkpoint of the present weights says about them."""
-        words = list(self.vocabulary.words) if self.vocabulary else None
-        settings = to_plain(self.hparams)
-        return ModelInfo(type(self).__name__, settings, words, self.can_caption, self.origin, self.run_config)
-
-    def adopt(self, checkpoint: Checkpoint) -> None:
-        """Take over a checkpoint's input features, or refuse it if the model or they differ."""
-        if checkpoint.info.model != type(self).__name__:
-            raise InputError(
-                f"{checkpoint.path} holds a {checkpoint.info.model}, not a {type(self).__name__}"
-            )
-        saved = Features(**checkpoint.info.settings["features"])
-        if self.features not in (None, saved):
-            raise InputError(
-                f"{checkpoint.path} was trained on {saved}, but the model is set to {self.features}"
-            )
-        self.features = saved
-
-    # Lightning's hooks.
-
-    @property
-    def data(self) -> ScanDataModule:
-        """The trainer's data."""
-        return self.trainer.datamodule  # type: ignore[attr-defined]
-
-    def setup(self, stage: str) -> None:
-        strategy = self.trainer.strategy
-        strategy.checkpoint_io = AtomicCheckpointIO()
-        if isinstance(strategy, DDPStrategy):  # a phase, or one rank's batch, leaves parts unused
-            strategy._ddp_kwargs["find_unused_parameters"] = True
-        if stage == "fit":
-            self._set_up_fit()
-            return
-        self.phase = None
-        if initial := self._read_initial():
-            self.restore(initial)
-        if self.has_weights:
-            self._open_for_evaluation()
-
-    def open_data(self, data: ScanDataModule, phases: Sequence[str]) -> bool:
-        """Check and cache what these phases train on. Returns whether that includes captions."""
-        if initial := self._read_initial():
-            self.adopt(initial)
-        if not hasattr(self, "network"):
-            self.build(None)  # the detector says what input it needs
-        captions = any(phase != "detect" for phase in phases)
-        splits: Any = "train", "val"
-        data.open(self.inputs, splits, undescribed="detect" in phases, described=captions, seed=run_seed())
-        return captions
-
-    def _set_up_fit(self) -> None:
-        if not self.phases:
-            raise InputError("fit needs the callbacks that densecap3d.training.trainer.make_trainer adds")
-        vocabulary = self.data.vocabulary if self.open_data(self.data, self.phases) else None
-        torch.manual_seed(run_seed())
-        if initial := self._read_initial():
-            self.restore(initial, captions=self.init_captions, vocabulary=vocabulary)
-        elif not self.has_weights:
-            self.build(vocabulary)
-        elif vocabulary and not self.vocabulary:  # a trained detector gets its caption parts
-            detector = self.network.detector
-            self.build(vocabulary).network.detector = detector
-        self.network.requires_grad_(True)  # DDP follows only what needs a gradient when it starts
-        self.has_weights = True
-
-    def _read_initial(self) -> Checkpoint | None:
-        """The checkpoint to start from, for as long as the model has no weights of its own."""
-        if self.has_weights:
-            self.initial = None
-        elif self.initial is None and self.init_from is not None:
-            self.initial = Checkpoint.read(Path(self.init_from))
-        return self.initial
-
-    def _open_for_evaluation(self) -> None:
-        predicting = self.trainer.state.fn == "predict"
-        described = self.can_caption and not predicting
-        splits: Any = ["predict" if predicting else "val"]
-        self.data.open(self.inputs, splits, undescribed=not described, described=described, seed=run_seed())
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for key in (self.CHECKPOINT_HYPER_PARAMS_KEY, self.CHECKPOINT_HYPER_PARAMS_NAME):
-            checkpoint.pop(key, None)
-        checkpoint[KEY] = to_plain(self.info())
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = Checkpoint.of(checkpoint, Path(self.trainer.ckpt_path or ""))
-        if self.trainer.state.fn != "fit":
-            self.restore(saved)
-            checkpoint["state_dict"] = self.state_dict()  # without the parts that were never trained
-            self._open_for_evaluation()
-            return
-        self.adopt(saved)
-        words = saved.info.vocabulary
-        anew = "start a new run from its weights with --model.init_from"
-        if "optimizer_states" not in checkpoint:
-            raise InputError(f"{saved.path} cannot resume a run: use that run's last.ckpt, or {anew}")
-        groups = checkpoint["optimizer_states"][0]["param_groups"]
-        if ("muon" if any("orthogonal" in group for group in groups) else "adam") != self.optimizer_name:
-            raise InputError(f"{saved.path} is from another optimiser: to use {self.optimizer_name}, {anew}")
-        if self.vocabulary and not words:
-            raise InputError(f"{saved.path} is from a run without caption phases: to add them, {anew}")
-        checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each sitting, not their sum
-        self.build(Vocabulary(words) if words else None).can_caption = saved.info.captions
-        load_weights(self.network, saved.weights, saved.path)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """One optimiser, with groups by part of the network. The schedule sets their rates and decay."""
-        groups = [
-            {"params": parameters, "part": part, "decays": decays}
-            for part, module in self.network.named_children()
-            for decays in (True, False)  # scalar gates do not decay
-            if (parameters := [value for value in module.parameters() if (value.ndim > 0) == decays])
-        ]
-        if self.optimizer_name == "muon":
-            return Muon(groups, hidden_matrices(self.network))
-        return torch.optim.Adam(groups, fused=True)
+    def _weight(self, objective: str, term: str) -> float:
+        if objective in self.objectives:
+            scale = self.weight(term) if term == "caption" else 1.0
+            return scale * self.objectives[objective].weight(term)  # type: ignore[operator]
+        weight = (
+            self.detection_loss.weight(term) if objective == "detection" and self.detection_loss else None
+        )
+        return self.weight(term) if weight is None else weight
 
     def training_step(self, batch: Batch, index: int) -> dict[str, Any]:
-        if self.phase == "scst":
-            assert self.self_critical_loss, "the SCST phase needs the SelfCritical callback"
-            terms = self.self_critical_loss(self, batch)
-            loss = self.weight("caption") * terms["caption"]
-        else:
-            terms = self.losses(batch)
-            loss = self.total(terms)
+        with self.network.forward_pass(self.device, compiled=self.trainer.compilation.enabled):
+            loss, terms = self.losses(batch, self.trainer.schedule.objectives)
         if not loss.requires_grad:  # nothing to learn from, but other processes wait for this one's gradient
             loss = loss + 0 * next(value for value in self.parameters() if value.requires_grad).sum()
         return {
@@ -295,69 +166,74 @@ class CaptioningModule(LightningModule, ABC):
         }
 
     def validation_step(self, batch: Batch, index: int) -> Any:
-        return self.propose(batch.points, batch.groups)
+        return self.predictor.propose(batch.points, batch.groups, batch.given)
 
     test_step = validation_step
 
     def predict_step(self, batch: Batch, index: int) -> list[Proposals]:
-        return self.describe_points(batch.points, groups=batch.groups)
+        beams = self.trainer.evaluation.beams
+        return self.predictor.describe_points(batch.points, beams, batch.groups, batch.given)
 
-    # Losses.
+    def configure_optimizers(self) -> Any:
+        """Called at the start of each phase. An override may return any optimiser and scheduler."""
+        return self.trainer.schedule.make_optimizer()
 
-    def losses(self, batch: Batch) -> Terms:
-        """The unweighted terms of detection and, if the batch has captions, of MLE."""
-        found = self.network.detect(batch.points, batch.groups, for_loss=True)
-        terms, proposals = self.detection_losses(found, batch)
-        if len(batch.caption_words):
-            terms |= self.caption_losses(found, batch, self.targets(proposals, batch))
-        return terms
+    # The network and its checkpoints.
 
-    def total(self, terms: Terms) -> Tensor:
-        """The weighted sum of the terms."""
-        return torch.stack([self.weight(name) * term for name, term in terms.items()]).sum()
+    @property
+    def phase(self) -> str | None:
+        """The name of the phase that is training."""
+        return self.trainer.schedule.entered
 
-    @staticmethod
-    def targets(proposals: Tensor, batch: Batch) -> Targets:
-        """Follow each caption through its box to the (B, K) proposal of that box."""
-        proposal = proposals[batch.caption_scene, batch.caption_box]
-        return Targets(batch.caption_scene, proposal.clamp(min=0), proposal >= 0)
+    @property
+    def predictor(self) -> Predictor:
+        """The network, ready to box and caption points."""
+        inputs = Inputs(self.points, self.features or Features(), self.network.grouping)
+        return Predictor(self.network, inputs, self.classes, self.can_caption, self.beams)
 
-    # Prediction.
+    def build(self, vocabulary: Vocabulary | None, exported: Mapping[str, str] | None = None) -> Self:
+        """Make the network anew; without a vocabulary, its detector alone. See `Captioner.setup`."""
+        if self.config is None and self.parts != Parts():
+            raise InputError(f"{type(self).__name__} builds its own network, and takes no parts")
+        self.features = self.features or Features()
+        self.vocabulary, self.can_caption = vocabulary, False
+        self.network = self.build_network(self.features.channels, len(vocabulary or ()))
+        if vocabulary:
+            self.network.decoder.setup(vocabulary, exported)
+        self.network.to(self.device)
+        return self
 
-    def beam_width(self, asked: int | None) -> int:
-        """The width that was asked for, or else the model's own."""
-        if asked is not None and asked < 1:
-            raise InputError(f"the beam size must be 1 or more, not {asked}")
-        return asked or self.beams
+    def info(self) -> ModelInfo:
+        """What a checkpoint of the present weights says about them."""
+        return weights.describe(self, custom=type(self).build_network is not CaptioningModule.build_network)
 
-    def propose(self, points: Tensor, groups: Groups | None = None) -> tuple[Found, list[Proposals]]:
-        """Detect and suppress, without captions."""
-        found = self.network.detect(points, groups)
-        boxes = found.detections
-        fields = boxes.center, boxes.size, boxes.objectness, boxes.class_prob, boxes.query_xyz
-        columns = [values.cpu() for values in (*fields, *ops.suppress(boxes, points[..., :3]))]
-        return found, [Proposals(*scene) for scene in zip(*columns, strict=True)]
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, *, whole: bool = True, **settings: Any) -> Self:
+        """The module that a checkpoint holds; unless `whole`, only the trained parts of its network."""
+        module = weights.construct(cls, checkpoint, settings)
+        weights.restore(module, checkpoint, whole=whole)
+        return module
 
-    def caption(
-        self, found: Found, chosen: Sequence[Sequence[int]], beams: int | None = None
-    ) -> list[list[str]]:
-        """Captions for the chosen proposals of each scene."""
-        beams = self.beam_width(beams)
-        pairs = [(scene, proposal) for scene, proposals in enumerate(chosen) for proposal in proposals]
-        if not pairs:
-            return [[] for _ in chosen]
-        assert self.vocabulary
-        prompt = self.network.prompt(found, *torch.tensor(pairs, device=self.device).T)
-        tokens = search(self.network.decoder, prompt, beams)[:, 0]
-        sentences = map(self.vocabulary.decode, tokens.tolist())
-        return [list(islice(sentences, len(proposals))) for proposals in chosen]
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Path | str, map_location: Any = "cpu", **settings: Any
+    ) -> Self:
+        """The module in a checkpoint file, on that device. `settings` replace the saved ones."""
+        settings.pop("weights_only", None)  # it always is
+        return cls.from_checkpoint(Checkpoint.read(Path(checkpoint_path)), **settings).to(
+            map_location or "cpu"
+        )
 
-    def describe_points(
-        self, points: Tensor, beams: int | None = None, groups: Groups | None = None
-    ) -> list[Proposals]:
-        """Each scene's proposals, with captions for the kept ones if the model can caption."""
-        found, scenes = self.propose(points, groups)
-        if not self.can_caption:
-            return scenes
-        captions = self.caption(found, [scene.kept.nonzero()[:, 0].tolist() for scene in scenes], beams)
-        return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        for key in (self.CHECKPOINT_HYPER_PARAMS_KEY, self.CHECKPOINT_HYPER_PARAMS_NAME):
+            checkpoint.pop(key, None)
+        resumable = "optimizer_states" in checkpoint
+        checkpoint[KEY] = to_plain(self.info()) | self.trainer.record.for_checkpoint(resumable)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = Checkpoint.of(checkpoint, Path(self.trainer.ckpt_path or ""))
+        check_same_network(self.info(), saved)
+        if self.trainer.state.fn != "fit":
+            checkpoint["state_dict"] = (
+                self.state_dict()
+            )  # the trainer has restored the parts that were trained

@@ -13,12 +13,10 @@ NARROWEST = 24  # leaves to Adam the layers that read a few raw channels, or wri
 
 def hidden_matrices(network: nn.Module) -> set[Tensor]:
     """The weights that Muon suits: those of linear layers, but for narrow ones and the word classifier."""
-    return {
-        layer.weight
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Linear) and min(layer.weight.shape) >= NARROWEST
-        if name != "decoder.classifier"
-    }
+    layers = (
+        layer for name, layer in network.named_modules() if not name.endswith(("classifier", "lm_head"))
+    )
+    return {one.weight for one in layers if isinstance(one, nn.Linear) and min(one.weight.shape) >= NARROWEST}
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,45 +1,104 @@
-"""The callback that keeps `last.ckpt` fresh."""
+"""The callback that keeps `last.ckpt` fresh, and saves it when the run is told to stop."""
 
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
+from densecap3d.data.loading import STOP_SIGNALS
+from densecap3d.formats.tensors import load_tensors, save_tensors
+from densecap3d.structures.errors import InputError
 from densecap3d.training.callback import RunCallback
+
+STEPS_BETWEEN_VOTES = 8
+"""Asking the other processes whether to save makes a GPU wait, so it is not done at every step."""
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Replaces a checkpoint only once the new one is whole and on the disk, and checks what it reads."""
+
+    def __init__(self) -> None:
+        self.at_hand: dict[str, dict[str, Any]] = {}  # by path, what has been read already
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        try:
+            save_tensors(checkpoint, Path(path))
+        except OSError as error:
+            raise InputError(
+                f"cannot write {path}: {error.strerror}. An earlier file of that name is whole"
+            ) from None
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return self.at_hand.pop(str(path), None) or load_tensors(Path(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)
 
 
 class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other callbacks
-    """Writes `checkpoints/last.ckpt` on a timer, after each validation, at the end, and on SIGTERM.
+    """Writes `checkpoints/last.ckpt` on a timer, after each validation, and whenever the run stops.
 
     Args:
         minutes: The time between checkpoints, which is the most that a killed run loses.
     """
 
     def __init__(self, minutes: float = 10.0) -> None:
+        if not minutes >= 0:
+            raise InputError(f"saving.minutes must be 0 or more, not {minutes}")
         self.minutes = minutes
 
+    @property
+    def path(self) -> Path:
+        """Where `last.ckpt` goes."""
+        return self.folder / "checkpoints" / "last.ckpt"
+
+    @property
+    def advice(self) -> str:
+        """How to resume."""
+        return f"Continue with: densecap3d fit --ckpt_path {self.path}"
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.path = self.folder / "checkpoints" / "last.ckpt"
-        self.saved_at, self.validated, self.terminated = time.monotonic(), False, False
-        self.within_epoch = False
+        self.saved_at, self.signal = time.monotonic(), 0
+        self.validated = self.within_epoch = self.stop_deferred = False
         if self.writes:
             for leftover in self.path.parent.glob(".*.partial"):  # of a process killed while it wrote
                 leftover.unlink()
         if threading.current_thread() is threading.main_thread():
-            # Lightning's handler would leave without saving. It puts the earlier one back when fit ends.
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+            # Lightning's handlers would leave without saving. It puts the earlier ones back when fit ends.
+            for number in STOP_SIGNALS:
+                if number.name != "SIGHUP" or signal.getsignal(number) is not signal.SIG_IGN:  # under nohup
+                    signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        self.signal = number
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+            print("\nSaving after this step. Press Ctrl-C again to leave at once.", file=sys.stderr)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # The last step of an epoch waits for its validation, and half-accumulated gradients cannot be saved.
         self.within_epoch = batch_idx + 1 < trainer.num_training_batches
-        if self.within_epoch and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
-            self._save_if(False)
+        stopping = trainer.should_stop or self.stop_deferred
+        halfway = self.within_epoch and (batch_idx + 1) % trainer.accumulate_grad_batches != 0
+        self.stop_deferred, trainer.should_stop = stopping and halfway, stopping and not halfway
+        if self.within_epoch and not halfway:
+            if self._at_limit():
+                trainer.check_val_every_n_epoch = 2**31  # Lightning would validate half an epoch's weights
+            if self._at_limit() or trainer.world_size == 1 or trainer.global_step % STEPS_BETWEEN_VOTES == 0:
+                self._save_if(False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.validated = True
@@ -48,15 +107,27 @@ class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other 
         if not self.within_epoch:  # Lightning would resume an epoch that a limit cut short as a finished one
             self._save_if(self.validated or trainer.current_epoch + 1 >= (trainer.max_epochs or 0))
 
+    def _at_limit(self) -> bool:
+        return self.trainer.should_stop or self.trainer.global_step == self.trainer.max_steps
+
     def _save_if(self, due: bool) -> None:
         """Every process reaches this at the same step, and all do what any of them wants."""
-        anyone = self.trainer.strategy.reduce_boolean_decision
-        due = due or self.trainer.should_stop or self.trainer.global_step == self.trainer.max_steps
-        due = due or self.terminated or time.monotonic() - self.saved_at >= 60 * self.minutes
-        if self.trainer.fast_dev_run or not anyone(due, all=False):  # type: ignore[attr-defined]
+        trainer, failure = self.trainer, self.data.loader_failure
+        due = (
+            due
+            or self._at_limit()
+            or bool(self.signal or failure)
+            or time.monotonic() - self.saved_at >= 60 * self.minutes
+        )
+        if trainer.fast_dev_run or not trainer.strategy.reduce_boolean_decision(due, all=False):
             return
-        self.trainer.save_checkpoint(self.path, weights_only=False)
+        trainer.save_checkpoint(self.path, weights_only=False)
         self.saved_at, self.validated = time.monotonic(), False
-        if anyone(self.terminated, all=False):
-            rank_zero_info(f"Stopped by SIGTERM. Continue with --ckpt_path {self.path}")
-            raise SystemExit(128 + signal.SIGTERM)
+        numbers, failures = zip(*self.gather([(self.signal, failure)]), strict=True)
+        if number := max(numbers):
+            rank_zero_info(f"Stopped by {signal.Signals(number).name}. {self.advice}")
+            raise SystemExit(128 + number)
+        if failure := next(filter(None, failures), None):
+            raise InputError(
+                f"{failure}. If memory ran out, lower --data.workers. The run is saved. {self.advice}"
+            )

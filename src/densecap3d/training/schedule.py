@@ -1,37 +1,40 @@
-"""The callback that takes one `fit` through detection, joint MLE and SCST."""
+"""The callback that takes one `fit` through its phases: detection, joint MLE, SCST and any others."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from densecap3d.data.sampling import Epoch
 from densecap3d.structures.errors import InputError, require_positive
-from densecap3d.training.callback import RunCallback
-from densecap3d.training.evaluation import Evaluation
-from densecap3d.training.module import run_seed
-from densecap3d.training.phases import Phase
+from densecap3d.training.best import BestWeights
+from densecap3d.training.callback import RunCallback, run_seed
+from densecap3d.training.monitors import Monitors
+from densecap3d.training.parameters import Freezer, check_optimizer, make_optimizer
+from densecap3d.training.phases import OptimizerChoice, Phase
 
-CRITERIA = {"detect": "map@0.5", "mle": "cider@0.5", "scst": "cider@0.5"}
-PARTS = ("detector", "context", "relations", "prompter", "decoder")
+OWN_OBJECTIVES = {"detection", "caption", "scst"}
 
 
 @dataclass
 class Progress:
     """Where a run stands: the next step to take, and what each phase has reached."""
 
-    phase: str = "detect"
+    phase: str = ""
     epoch: int = 0  # within the phase
     step: int = 0  # within the epoch
     epochs_run: int = 0  # in all phases
+    ended: dict[str, int] = field(default_factory=dict)  # phases that cannot go on, with the epochs they ran
     best: dict[str, dict[str, Any]] = field(default_factory=dict)  # phase -> the results of its best weights
     last: dict[str, Any] = field(default_factory=dict)  # the latest results
 
 
 class Schedule(RunCallback):
-    """Owns each phase's data, learning rates, frozen parts and best weights.
+    """Owns each phase's data, objectives, learning rates, frozen parts and best weights.
 
     A phase starts with a new optimiser, from the best weights of the phase before.
 
@@ -40,90 +43,160 @@ class Schedule(RunCallback):
         mle: Adds the caption loss, on the described scans.
         scst: Trains on the CIDEr reward.
         weight_decay: For all parameters but scalar gates.
-        decoupled: AdamW's decay, or else Adam's L2 penalty.
+        decoupled: For adam: AdamW's decay, or else an L2 penalty.
         clip: The largest norm of the gradient; null for no limit.
         validate_every: Validate at the end of the first epoch past this many steps, and when a phase ends.
-        optimizer: Adam, or Muon for the hidden layers' matrices and Adam for the rest.
+        optimizer: adam; muon, for the hidden layers' matrices with Adam for the rest; or an optimiser's class.
+        extra: More phases, by name.
+        order: All phases' names in their order; by default the extra ones come last.
+
+    Example:
+        >>> schedule = Schedule(detect=Phase(epochs=10, lr=5e-4), mle=Phase(epochs=10, detector_lr=1e-6))
     """
 
     def __init__(
         self,
         detect: Phase = Phase(),
         mle: Phase = Phase(),
-        scst: Phase = Phase(frozen=("detector", "context")),
+        scst: Phase = Phase(),
         weight_decay: float = 0.1,
         decoupled: bool = True,
         clip: float | None = 0.1,
         validate_every: int = 2000,
-        optimizer: Literal["adam", "muon"] = "adam",
+        optimizer: OptimizerChoice = "adam",
+        extra: dict[str, Phase] | None = None,
+        order: Sequence[str] | None = None,
     ) -> None:
-        self.phases = {"detect": detect, "mle": mle, "scst": scst}
+        self.detect, self.mle, self.scst = detect.named("detect"), mle.named("mle"), scst.named("scst")
+        self.extra = {name: phase.named(name) for name, phase in (extra or {}).items()}
         self.weight_decay, self.decoupled, self.clip = weight_decay, decoupled, clip
-        self.validate_every, self.optimizer = validate_every, optimizer
+        self.validate_every, self.optimizer, self.order = validate_every, optimizer, order
         require_positive(self, "clip", "validate_every")
-        if optimizer not in ("adam", "muon"):
-            raise InputError(f"the optimizer is adam or muon, not {optimizer!r}")
-        if optimizer == "muon" and not decoupled:
-            raise InputError("muon has no L2 penalty: set schedule.decoupled to true")
-        self.progress = Progress()
-        self.best_weights: dict[str, torch.Tensor] = {}  # in the checkpoint, so that it alone resumes a run
+        if not weight_decay >= 0:
+            raise InputError(f"weight_decay must be 0 or more, not {weight_decay}")
+        phases = {"detect": self.detect, "mle": self.mle, "scst": self.scst}
+        if unfit := [
+            name for name in self.extra if name in (*phases, "val", "lr") or not name.isidentifier()
+        ]:
+            raise InputError(f"schedule.extra cannot have a phase named {unfit[0]!r}")
+        phases |= self.extra
+        if sorted(order or phases) != sorted(phases):
+            raise InputError(f"schedule.order must name each phase once: {', '.join(phases)}")
+        self.phases = {name: phases[name] for name in order or phases}
+        for phase in self.phases.values():
+            check_optimizer(phase.optimizer or optimizer, decoupled)
+        self.progress = Progress(next(iter(self.phases)))
+        self.best = BestWeights(self)
+        self.entered: str | None = None  # the phase of the latest step; `progress` may have moved on
 
     @property
-    def active(self) -> list[str]:
+    def active(self) -> dict[str, Phase]:
         """The phases that have epochs."""
-        if names := [name for name, phase in self.phases.items() if phase.epochs]:
-            return names
+        if phases := {name: phase for name, phase in self.phases.items() if phase.epochs}:
+            return phases
         raise InputError("no phase has any epochs: give a --config, or set --schedule.detect.epochs")
 
+    @property
+    def phase(self) -> Phase:
+        """The present phase."""
+        return self.phases[self.progress.phase]
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        """Those of the present phase."""
+        return self.phase.objectives or ()
+
+    def epochs_left(self) -> dict[str, int]:
+        """For each phase that has any. An epoch that has begun is finished, even if its phase was shortened."""
+        progress, names = self.progress, list(self.phases)
+        left = {name: self.phases[name].epochs for name in names[names.index(progress.phase) :]}
+        left[progress.phase] = max(self.phase.epochs - progress.epoch, int(progress.step > 0))
+        return {name: epochs for name, epochs in left.items() if epochs and name not in progress.ended}
+
+    def epoch_of(self, phase: Phase, skip: int = 0) -> Epoch:
+        """What the loader is to give in the next epoch, were it one of that phase."""
+        captions = phase.captions if phase.reads_captions else 0
+        return Epoch(self.progress.epochs_run, phase.batch_size, phase.augmentation, captions, skip)
+
+    def steps(self, phase: Phase) -> int:
+        """How many batches an epoch of that phase has, before `limit_train_batches`."""
+        return self.data.steps(self.epoch_of(phase))
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        """The present phase's optimiser, at its peak rates."""
+        optimizer = make_optimizer(self.module, self.phase.optimizer or self.optimizer)
+        for group in optimizer.param_groups:
+            own = self.phase.detector_lr if group["part"] == "detector" else None
+            group["lr"] = self.phase.lr if own is None else own
+        return optimizer
+
     def state_dict(self) -> dict[str, Any]:
-        return {"progress": asdict(self.progress), "best_weights": self.best_weights}
+        return {
+            "progress": asdict(self.progress),
+            "best_weights": self.best.weights,
+            "stoppers": self.monitors.state_dict(),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.progress, self.best_weights = Progress(**state_dict["progress"]), state_dict["best_weights"]
+        if self.trainer.state.fn == "fit":
+            self.progress, self.best.weights = Progress(**state_dict["progress"]), state_dict["best_weights"]
+            self.monitors.load_state_dict(state_dict.get("stoppers", {}))
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit":
+            checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each sitting, not their sum
+            progress = checkpoint["callbacks"][self.state_key]["progress"]
+            if not progress["epoch"] and not progress["step"]:  # the saved optimiser is the last phase's
+                checkpoint["optimizer_states"], checkpoint["lr_schedulers"] = [], []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self.freezer = Freezer(self.module)
         if stage == "fit":
-            self.module.phases, self.module.optimizer_name = self.active, self.optimizer
-            self.evaluation = self.sibling(Evaluation)
+            self.monitors = Monitors(self)
+            self._check_phases()
+            if "scst" not in self.module.objective_classes:
+                self.module.objectives["scst"] = self.trainer.scst
+            for objective in self.module.objectives.values():
+                objective.setup(self.data.references("train"))  # type: ignore[operator]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module, progress = self.module, self.progress
-        self._check_phases()
-        if module.vocabulary:
-            module.data.vocabulary = module.vocabulary
+        self.limit = self.trainer.epoch_limit
         self._plan()
-        later = sum(self.phases[name].epochs for name in self._later_phases())
-        end = progress.epochs_run + self._epochs_left() + later
-        limit = end if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0
-        trainer.fit_loop.max_epochs = min(limit, end)
-        trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+        self.trainer.reload_dataloaders_every_n_epochs = 1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A resumed run's file of best weights may be elsewhere, or from after the checkpoint.
-        if self.best_weights:
-            network, present = self.module.network, self._copy_weights()
-            network.load_state_dict(self.best_weights)
-            self._save_best(list(self.progress.best)[-1])
-            network.load_state_dict(present)
+        self.best.save_again()
+        self.entered = None
         if self.progress.step:  # Lightning resumes within an epoch without starting it again
-            self._enter()
+            self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.progress.epoch == 0:
-            if self.best_weights:
-                self.module.network.load_state_dict(self.best_weights)
-            self.best_weights = {}
-            trainer.optimizers[0].state.clear()
-        self._enter()
+        progress = self.progress
+        if not progress.epoch and not progress.step:
+            self.best.start_from_them()
+            self.monitors.reset()
+            trainer.strategy.setup_optimizers(trainer)
+        if self.entered != progress.phase:
+            self._enter()
+        steps = self.steps(self.phase)
+        before, after = (
+            epochs * steps // self.validate_every for epochs in (progress.epoch, progress.epoch + 1)
+        )
+        self.validates = (
+            after > before or self.epochs_left()[progress.phase] == 1 or bool(self.trainer.fast_dev_run)
+        )
+        trainer.check_val_every_n_epoch = 1 if self.validates else 2**31
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         progress = self.progress
         epoch = progress.epoch + batch_idx / trainer.num_training_batches
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = self.phases[progress.phase].rate(group["part"], epoch)
+        for group in self.own_groups if not trainer.lr_scheduler_configs else ():
+            group["lr"] = self.phase.rate(group["part"], epoch)
         # Dropout then depends on the step alone, so a resumed run draws what an unbroken one does.
         entropy = np.random.SeedSequence([run_seed(), progress.epochs_run, batch_idx, trainer.global_rank])
         seed = int(entropy.generate_state(1)[0])
@@ -132,114 +205,95 @@ class Schedule(RunCallback):
             torch.cuda.manual_seed(seed)
         progress.step = batch_idx + 1
 
+    @property
+    def epoch_done(self) -> bool:
+        """Whether the epoch's last step is taken, and it was not cut short by a limit of steps or time."""
+        return self.progress.step >= self.trainer.num_training_batches
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Here, and no later, because weight averaging has the validated weights in place only until then.
+        if trainer.state.fn == "fit" and (results := self.trainer.evaluation.results) and self.epoch_done:
+            self.best.judge(results)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         progress = self.progress
-        if progress.step >= trainer.num_training_batches:  # and not cut short by a limit of steps or time
-            progress.epoch += 1
-            progress.step, progress.epochs_run = 0, progress.epochs_run + 1
-        if results := self.evaluation.take_results():
-            self._judge(results)
-        elif not self._epochs_left() and progress.phase not in progress.best:
-            self._keep(
-                {"checkpoint": self._origin("the last weights of the phase, as nothing was validated")}
-            )
-        self.module.origin = self._origin("the latest weights")
+        if not self.epoch_done:
+            return
+        progress.epoch, progress.step, progress.epochs_run = progress.epoch + 1, 0, progress.epochs_run + 1
+        if progress.phase in self.epochs_left() and self.monitors.stop_phase(self.validates):
+            rank_zero_info(f"Early stopping ends {progress.phase} after {progress.epoch} epochs.")
+            progress.ended[progress.phase] = progress.epoch
+        if progress.phase not in self.epochs_left() and progress.phase not in progress.best:
+            self.best.keep({}, "the last weights of the phase, as nothing was validated")
         self._plan()
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Report the best weights of the last phase, and beside them the final ones and every phase's."""
-        best, folder = self.progress.best, self.folder
-        for results in best.values():
-            if (name := results["checkpoint"].get("file")) and not (folder / name).exists():
-                results["checkpoint"]["file"] = None  # it is in the folder that this run was moved from
-        final = list(best.values())[-1] if best else {}
-        self.evaluation.conclude(final | {"last": self.progress.last, "phases": best})
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.freezer.freeze()
+
+    @property
+    def own_groups(self) -> list[dict[str, Any]]:
+        """The optimiser's groups, unless the module made them itself."""
+        return [group for group in self.trainer.optimizers[0].param_groups if "part" in group]
 
     def _check_phases(self) -> None:
-        if "scst" in self.active and "mle" not in self.active and not self.module.can_caption:
-            raise InputError(
-                "SCST needs a trained caption head: give the MLE phase epochs, or use --model.init_from"
+        module, can_caption = self.module, self.module.can_caption
+        known = {*OWN_OBJECTIVES, *module.objective_classes}
+        for name, phase in self.active.items():
+            setting, objectives = (
+                f"schedule.{'extra.' * (name in self.extra)}{name}",
+                set(phase.objectives or ()),
             )
-        parts = [part for part, _ in self.module.network.named_children()]
-        for name in self.active:
-            if unknown := set(self.phases[name].frozen) - {*PARTS, *parts}:
+            if unknown := objectives - known:
                 raise InputError(
-                    f"schedule.{name}.frozen names {', '.join(unknown)}; the parts are {', '.join(parts)}"
+                    f"{setting}.objectives names {min(unknown)}; there are {', '.join(sorted(known))}"
                 )
-            if not any(self._trains(name, part) for part in parts):
-                raise InputError(f"schedule.{name}.frozen leaves that phase nothing to train")
-
-    def _trains(self, name: str, part: str) -> bool:
-        return part not in self.phases[name].frozen and (name != "detect" or part == "detector")
-
-    def _later_phases(self) -> list[str]:
-        names = list(self.phases)
-        return [name for name in names[names.index(self.progress.phase) + 1 :] if self.phases[name].epochs]
-
-    def _epochs_left(self) -> int:
-        """In the present phase. An epoch that has begun is finished, even if the phase has been shortened."""
-        progress = self.progress
-        return max(self.phases[progress.phase].epochs - progress.epoch, int(progress.step > 0))
+            can_caption |= "caption" in objectives
+            if "scst" in objectives and not can_caption:
+                raise InputError(
+                    "SCST needs a trained caption head: give the MLE phase epochs, or use --model.init_from"
+                )
+            if phase.reads_captions and module.vocabulary is None:
+                raise InputError(
+                    f"this run has no caption parts for {name}: start a new one with --model.init_from"
+                )
+            self.freezer.check(phase.frozen or (), f"{setting}.frozen")
+            reached = (
+                module.named_parameters()
+                if phase.reads_captions
+                else module.network.detector.named_parameters("detector")
+            )
+            if objectives <= OWN_OBJECTIVES and not any(
+                value.requires_grad and not self.freezer.frozen(key, phase.frozen or ())
+                for key, value in reached
+            ):
+                raise InputError(f"{setting} has nothing to train: see its `frozen`, or set its epochs to 0")
+            self.trainer.evaluation.check_score(phase.keep or "", phase.reads_captions, f"{setting}.keep")
+        listed = {name for phase in self.phases.values() for name in phase.objectives or ()}
+        if unused := module.objective_classes.keys() - listed:
+            raise InputError(f"no phase trains on {min(unused)}: list it in, say, schedule.mle.objectives")
 
     def _plan(self) -> None:
-        """Move on if the phase is over, and tell the data and the trainer about the next epoch."""
-        progress = self.progress
-        if not self._epochs_left() and (later := self._later_phases()):
-            progress.phase, progress.epoch = later[0], 0
-        phase, data = self.phases[progress.phase], self.module.data
-        captions = 0 if progress.phase == "detect" else phase.captions
-        settings = progress.epochs_run, phase.batch_size, phase.augmentation, captions
-        steps = data.steps(Epoch(*settings))
+        """Move on if the phase is over, and tell the data and the trainer what is left."""
+        progress, left = self.progress, self.epochs_left()
+        if left and progress.phase not in left:
+            progress.ended[progress.phase] = progress.epoch
+            progress.phase, progress.epoch = next(iter(left)), 0
         # If a resumed run's batch size has grown past its place in the epoch, Lightning starts that again.
-        data.epoch = Epoch(*settings, skip=progress.step if progress.step < steps else 0)
-        before, after = (
-            epochs * steps // self.validate_every for epochs in (progress.epoch, progress.epoch + 1)
-        )
-        due = after > before or self._epochs_left() == 1
-        self.trainer.check_val_every_n_epoch = 1 if due else 2**31
+        within = progress.step < self.steps(self.phase)
+        self.data.epoch = self.epoch_of(self.phase, progress.step if within else 0)
+        end = progress.epochs_run + sum(left.values())
+        self.trainer.fit_loop.max_epochs = end if self.limit is None else min(self.limit, end)
 
     def _enter(self) -> None:
-        module, name = self.module, self.progress.phase
-        module.phase = name
-        module.can_caption |= name != "detect"
-        for part, layers in module.network.named_children():
-            trained = self._trains(name, part)
-            layers.train(trained).requires_grad_(trained)
-        for group in self.trainer.optimizers[0].param_groups:
-            group.update(
-                weight_decay=self.weight_decay * group["decays"], decoupled_weight_decay=self.decoupled
+        trainer, self.entered = self.trainer, self.progress.phase
+        self.module.can_caption |= "caption" in self.objectives
+        self.freezer.freeze(self.phase.frozen or ())
+        self.monitors.enter()
+        for group in self.own_groups:
+            group["weight_decay"] = self.weight_decay * group["decays"]
+            if isinstance(self.phase.optimizer or self.optimizer, str):
+                group["decoupled_weight_decay"] = self.decoupled
+        if trainer.lr_scheduler_configs or not self.own_groups:
+            rank_zero_info(
+                f"The rates of {self.entered} follow the module's configure_optimizers, not the schedule."
             )
-
-    def _judge(self, results: dict[str, Any]) -> None:
-        progress, criterion = self.progress, CRITERIA[self.progress.phase]
-        progress.last = results | {"checkpoint": self._origin("the latest validated weights")}
-        best = progress.best.get(progress.phase, {})
-        if (results.get(criterion) or 0) >= (best.get(criterion) or 0):
-            self._keep(
-                results | {"checkpoint": self._origin(f"the highest {criterion} on the validation scans")}
-            )
-
-    def _origin(self, chosen_by: str) -> dict[str, Any]:
-        progress = self.progress
-        return {
-            "phase": progress.phase,
-            "epoch": progress.epoch,
-            "step": self.trainer.global_step,
-            "chosen_by": chosen_by,
-        }
-
-    def _copy_weights(self) -> dict[str, torch.Tensor]:
-        return {key: value.to("cpu", copy=True) for key, value in self.module.network.state_dict().items()}
-
-    def _keep(self, results: dict[str, Any]) -> None:
-        self.progress.best[self.progress.phase], self.best_weights = results, self._copy_weights()
-        self._save_best(self.progress.phase)
-
-    def _save_best(self, phase: str) -> None:
-        """Write the network's present weights as the best of that phase."""
-        record, name = self.progress.best[phase]["checkpoint"], f"checkpoints/best-{phase}.ckpt"
-        self.module.origin = {key: value for key, value in record.items() if key != "file"}
-        record["file"] = name
-        if not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.trainer.save_checkpoint(self.folder / name, weights_only=True)
-        self.module.origin = self._origin("the latest weights")

@@ -7,12 +7,25 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from densecap3d.formats.predictions import write_submission
 from densecap3d.structures.batch import Batch
+from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
+from densecap3d.structures.errors import InputError
 from densecap3d.training.callback import RunCallback
 
 
 class Submission(RunCallback):
     """Writes each scan's kept boxes and their captions to `submission.zip` in the run's folder."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "predict" and not self.module.can_caption:
+            raise InputError(
+                "predict writes captions, but these weights are a detector's: use best-mle or best-scst"
+            )
+        if stage == "predict" and self.module.classes != CLASSES:
+            raise InputError(
+                "the benchmark has ScanRefer's classes, and this model others: use `densecap3d describe`"
+            )
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.scenes: list[tuple[str, Proposals]] = []

@@ -1,7 +1,6 @@
 """The callback that logs a run to Weights & Biases. Unless it is on, wandb is never imported."""
 
 import os
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 
+from densecap3d.checkpoints.settings import flatten
 from densecap3d.structures.batch import Batch
-from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.errors import InputError
 from densecap3d.training.callback import RunCallback
-from densecap3d.training.evaluation import Evaluation
 
 STEP = "trainer/global_step"  # where Lightning's logger puts the step
 THRESHOLD = 0.25  # the IoU at which objects get the captions shown
@@ -29,14 +27,14 @@ def under_agent() -> bool:
 
 
 class Tracking(RunCallback):
-    """Sends settings, losses, scores, captions and 3D scenes to Weights & Biases.
+    """Sends settings, losses and scores to Weights & Biases; and on request, captions and 3D scenes.
 
     Args:
         enabled: By default only under `wandb agent`; `--config wandb.yaml` turns it on.
         project: By default that of the resumed run, or else `WANDB_PROJECT`, or else densecap3d.
         entity: The user or team; by default that of the resumed run, or else your own default.
         name: The run's name in W&B.
-        captions: The most rows in each validation's caption table.
+        captions: The most rows in each validation's caption table, which uploads references.
         scenes: How many validation scans are uploaded with their boxes, at each validation.
     """
 
@@ -46,8 +44,8 @@ class Tracking(RunCallback):
         project: str | None = None,
         entity: str | None = None,
         name: str | None = None,
-        captions: int = 100,
-        scenes: int = 2,
+        captions: int = 0,
+        scenes: int = 0,
     ) -> None:
         if min(captions, scenes) < 0:
             raise InputError("wandb.captions and wandb.scenes cannot be negative")
@@ -94,7 +92,7 @@ class Tracking(RunCallback):
                 self.shown.setdefault(scene_id, proposals)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        report = self.sibling(Evaluation).report
+        report = self.trainer.evaluation.report
         if not self.logger or not report or trainer.sanity_checking:
             return
         rows = [row for row in report.per_object if row["threshold"] == THRESHOLD]
@@ -133,10 +131,13 @@ class Tracking(RunCallback):
         if not under_agent():  # which names the run itself
             address = {"project": os.environ.get("WANDB_PROJECT", "densecap3d")} | self.address
             address |= _given(project=self.project, entity=self.entity, resume=self.address and "allow")
-        settings = dict(_flattened(self._settings() | {"folder": str(folder)}))
+        command = self.trainer.state.fn.value  # type: ignore[union-attr]
+        settings = dict(flatten(self.trainer.record.settings() | {"command": command, "folder": str(folder)}))
         try:
+            # The terminal shows captions and references, so what it prints stays here too.
+            quiet = wandb.Settings(console="off")
             run = wandb.init(
-                **address, name=self.name, dir=folder, config=settings, job_type=settings["command"]
+                **address, name=self.name, dir=folder, config=settings, job_type=command, settings=quiet
             )
         except wandb.Error as error:
             raise InputError(f"W&B could not start: {error} (WANDB_MODE=offline needs no account)") from None
@@ -152,25 +153,11 @@ class Tracking(RunCallback):
             self.trainer.loggers.remove(logger)
             logger.experiment.finish(exit_code)
 
-    def _settings(self) -> dict[str, Any]:
-        module, trainer = self.module, self.trainer
-        model = {"name": type(module).__name__, "init_from": module.init_from and str(module.init_from)}
-        return module.run_config | {
-            "command": trainer.state.fn and trainer.state.fn.value,
-            "model": model | module.info().settings,
-            "trainer": {
-                "precision": trainer.precision,
-                "devices": trainer.num_devices,
-                "num_nodes": trainer.num_nodes,
-                "accumulate_grad_batches": trainer.accumulate_grad_batches,
-            },
-        }
-
     def _table(self, rows: list[dict[str, Any]]) -> Any:
         """The same evenly spread objects each time. A missed one has no caption."""
         import wandb
 
-        references = self.module.data.references("val")
+        references = self.data.references("val")
         columns = ["scene_id", "object_id", "iou", "cider", "caption"]
         table = wandb.Table(columns=[*columns, "reference"])
         for index in np.linspace(0, len(rows), min(self.captions, len(rows)), endpoint=False, dtype=int):
@@ -186,11 +173,14 @@ class Tracking(RunCallback):
         def box(center: Any, size: Any, color: tuple[int, int, int], label: str) -> Any:
             return wandb.box3d(center=center, size=size, orientation=(1, 0, 0, 0), color=color, label=label)
 
-        scan, true = self.module.data.scan(scene_id), self.module.data.objects(scene_id)
-        boxes = [box(true.center[k], true.size[k], TRUE, CLASSES[true.label[k]]) for k in range(len(true))]
+        scan, true = self.data.scan(scene_id), self.data.objects(scene_id)
+        boxes = [
+            box(true.center[k], true.size[k], TRUE, self.module.classes[true.label[k]])
+            for k in range(len(true))
+        ]
         captions = {row["proposal"]: row["caption"] for row in rows if row["scene_id"] == scene_id}
         for k in proposals.kept.nonzero()[:, 0].tolist():
-            label = captions.get(k) or CLASSES[int(proposals.class_prob[k].argmax())]
+            label = captions.get(k) or self.module.classes[int(proposals.class_prob[k].argmax())]
             boxes.append(box(proposals.center[k].tolist(), proposals.size[k].tolist(), PREDICTED, label))
         picks = np.random.default_rng(0).permutation(len(scan.xyz))[:SCENE_POINTS]
         rgb = np.tile(UNCOLORED, (len(picks), 1)) if scan.rgb is None else scan.rgb[picks]
@@ -200,12 +190,3 @@ class Tracking(RunCallback):
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting under the dotted name that the command line and the sweeps use."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

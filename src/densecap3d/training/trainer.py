@@ -2,103 +2,189 @@
 
 import logging
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
+from densecap3d.checkpoints.format import Checkpoint
+from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.formats.tensors import check_archive
+from densecap3d.objectives import SelfCritical
+from densecap3d.ops.devices import check_kernels
 from densecap3d.structures.errors import InputError
+from densecap3d.training.callback import RunCallback
+from densecap3d.training.compilation import Compilation
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.folder import RunFolder
-from densecap3d.training.monitor import StepMonitor
-from densecap3d.training.saving import Saving
+from densecap3d.training.options import check_callback, listed, resolve
+from densecap3d.training.preparation import Preparation
+from densecap3d.training.progress import PhaseProgressBar
+from densecap3d.training.record import Record
+from densecap3d.training.saving import AtomicCheckpointIO, Saving
 from densecap3d.training.schedule import Schedule
-from densecap3d.training.scst import SelfCritical
+from densecap3d.training.steps import StepMonitor
 from densecap3d.training.submission import Submission
 from densecap3d.training.tracking import Tracking
 
-DEFAULTS: dict[str, Any] = {
-    "default_root_dir": "runs",
-    "max_epochs": -1,  # the schedule's
-    "num_sanity_val_steps": 0,
-    "use_distributed_sampler": False,  # the data module shares out the scenes itself
-}
-
-# Lightning's options that the schedule has its own setting for.
-REPLACED = {"gradient_clip_val": "clip", "val_check_interval": "validate_every"}
-
 # Lightning's advice where our callbacks and data module have seen to the matter.
 SETTLED = (
-    r"The '\w+_dataloader' does not have many workers",
     r"The number of training batches .* is smaller than the logging interval",
     r"You're resuming from a checkpoint that ended before the epoch ended",
     r"Found \d+ module\(s\) in eval mode at the start of training",
     r"Precision .* is not supported by the model summary",
+    r"Be aware that when using `ckpt_path`, callbacks used to create the checkpoint",
+    r"Checkpoint directory .* exists and is not empty",
+    r"It is recommended to use `self.log\('\w+/\w+', ..., sync_dist=True\)`",
     r".*isinstance\(treespec, LeafSpec\)",
 )
 
 
-def device_precision(accelerator: Any = "auto") -> str:
-    """bf16 on a GPU that has it, fp16 on an older one, and float32 on a CPU."""
-    if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+class CaptionTrainer(Trainer):
+    """Trains a `CaptioningModule` on a `ScanDataModule`. Each command gets a folder of its own.
 
+    Args:
+        schedule: The phases.
+        evaluation: How validation is scored.
+        scst: The objective of that name.
+        saving: When `last.ckpt` is written.
+        wandb: Logging to Weights & Biases.
+        compile: Whether the step is compiled.
+        config: The command line's settings, for the run's `config.yaml`.
+        **options: Lightning's. Callbacks and loggers add to ours.
 
-def make_trainer(
-    schedule: Schedule | None = None,
-    evaluation: Evaluation | None = None,
-    scst: SelfCritical | None = None,
-    saving: Saving | None = None,
-    wandb: Tracking | None = None,
-    *,
-    folder: RunFolder | None = None,
-    **options: Any,
-) -> Trainer:
-    """The trainer behind the command line. `options` are Lightning's; callbacks and loggers add to ours."""
-    for message in SETTLED:
-        warnings.filterwarnings("ignore", message)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
-    options = DEFAULTS | {name: value for name, value in options.items() if value is not None}
-    if options.get("accelerator", "auto") == "auto" and not torch.cuda.is_available():
-        options["accelerator"] = "cpu"  # and not Apple's MPS, which has no point operations
-    options.setdefault("precision", device_precision(options.get("accelerator", "auto")))
-    _check(options)
-    schedule = schedule or Schedule()
-    ours = (
-        evaluation or Evaluation(),
-        scst or SelfCritical(),
-        schedule,
-        StepMonitor(schedule.clip),
-        Submission(),
-        wandb or Tracking(),
-    )
-    options["callbacks"] = [*ours, *_listed(options.get("callbacks"), Callback)]
-    if options.get("enable_checkpointing", True):
-        options["callbacks"].append(saving or Saving())
-    folder = folder or RunFolder(Path(options["default_root_dir"]))
-    options["logger"] = [folder, *_listed(options.get("logger"), Logger)]
-    return Trainer(**options)
+    Example:
+        >>> trainer = make_trainer(Schedule(detect=Phase(epochs=10)), default_root_dir="runs")
+        >>> trainer.fit(BiCAModule(), datamodule=ScanDataModule("data/scannet", "data/scanrefer"))
+    """
 
+    # Lightning sets these without declaring them.
+    datamodule: ScanDataModule
+    callbacks: list[Any]
+    fast_dev_run: int
+    log_every_n_steps: int
+    reload_dataloaders_every_n_epochs: int
 
-def _check(options: dict[str, Any]) -> None:
-    for name, ours in REPLACED.items():
-        if name in options:
-            raise InputError(f"trainer.{name} is not used: set schedule.{ours}")
-    if str(options["precision"]) in ("bf16-true", "16-true", "64-true", "64"):
-        raise InputError(
-            f"precision {options['precision']} would not leave geometry in float32: use a mixed one"
+    def __init__(
+        self,
+        schedule: Schedule | None = None,
+        evaluation: Evaluation | None = None,
+        scst: SelfCritical | None = None,
+        saving: Saving | None = None,
+        wandb: Tracking | None = None,
+        compile: Compilation | None = None,
+        *,
+        config: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        for message in SETTLED:
+            warnings.filterwarnings("ignore", message)
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
+        self.options, options = options, resolve(options)
+        self.schedule, self.evaluation = schedule or Schedule(), evaluation or Evaluation()
+        self.scst, self.saving, self.compilation = (
+            scst or SelfCritical(),
+            saving or Saving(),
+            compile or Compilation(),
         )
-    if options.get("accumulate_grad_batches", 1) < 1:
-        raise InputError("trainer.accumulate_grad_batches must be 1 or more")
+        self.folder = RunFolder(Path(options["default_root_dir"]), metrics=options.get("logger") is not False)
+        self.record, self.steps = Record(self.folder, config), StepMonitor(self.schedule.clip)
+        self.epoch_limit: int | None = None if options["max_epochs"] == -1 else options["max_epochs"]
+        self.checkpoint: Checkpoint | None = None  # the present command's `ckpt_path`
+
+        self.added_callbacks = listed(options.get("callbacks"))
+        for callback in self.added_callbacks:
+            check_callback(callback)
+        # In this order: each reads what those before it have set up, or have just computed.
+        ours = [_Hardware(), self.record, Preparation(), self.evaluation, self.steps, self.schedule]
+        callbacks = [*ours, self.compilation, Submission(), wandb or Tracking(), *self.added_callbacks]
+        if options.get("enable_progress_bar", True) and not any(
+            isinstance(one, ProgressBar) for one in callbacks
+        ):
+            callbacks.append(PhaseProgressBar())
+        plugins = listed(options.get("plugins"))
+        if not any(isinstance(one, CheckpointIO) for one in plugins) and isinstance(
+            options.get("strategy", ""), str
+        ):
+            plugins.append(AtomicCheckpointIO())
+        options |= {"callbacks": callbacks + [self.saving] * options.get("enable_checkpointing", True)}
+        super().__init__(
+            **options | {"plugins": plugins, "logger": [self.folder, *listed(options.get("logger"))]}
+        )
+        if self.fast_dev_run:
+            self.epoch_limit = 1
+
+    @property
+    def default_root_dir(self) -> str:
+        """The run's own folder, so that Lightning neither writes beside it nor resumes from what lies there."""
+        return self.folder.save_dir
+
+    def fit(self, model: LightningModule, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> None:
+        """Run the phases; with `ckpt_path`, from where that `last.ckpt` stood."""
+        super().fit(model, *args, ckpt_path=self._read(ckpt_path), **kwargs)
+
+    def validate(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
+        """Score a model, or the weights in `ckpt_path`, on the validation scans."""
+        return super().validate(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+
+    def test(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
+        """`validate`, under the prefix `test/`."""
+        return super().test(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+
+    def predict(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
+        """Write the online benchmark's submission."""
+        return super().predict(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+
+    def _read(self, path: Any) -> Any:
+        """Lightning reads a checkpoint after its setup, but the network cannot be built without it."""
+        if path in ("best", "last") and (best := self.schedule.progress.best) and self.record.home:
+            path = (
+                self.record.home
+                / "checkpoints"
+                / ("last.ckpt" if path == "last" else f"best-{list(best)[-1]}.ckpt")
+            )
+        if path is None or isinstance(path, Checkpoint):
+            self.checkpoint = path
+        else:
+            if not isinstance(self.strategy.checkpoint_io, AtomicCheckpointIO):
+                check_archive(Path(path))
+            self.checkpoint = Checkpoint.of(
+                self.strategy.checkpoint_io.load_checkpoint(path, weights_only=True), Path(path)
+            )
+        if self.checkpoint and isinstance(io := self.strategy.checkpoint_io, AtomicCheckpointIO):
+            io.at_hand = {str(self.checkpoint.path): self.checkpoint.content}
+        return self.checkpoint and self.checkpoint.path
+
+
+make_trainer = CaptionTrainer
+
+
+class _Hardware(RunCallback):
+    """Refuses what cannot run here, and fits Lightning's distributed training to the phases."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        strategy, device = trainer.strategy, trainer.strategy.root_device
+        if device.type not in ("cpu", "cuda") or not isinstance(strategy, SingleDeviceStrategy | DDPStrategy):
+            raise InputError("trainer.accelerator must be cpu or cuda, and trainer.strategy auto or ddp")
+        if device.type == "cuda":
+            check_kernels(device)
+        elif trainer.world_size > 1 and self.trainer.options.get("sync_batchnorm"):
+            raise InputError(
+                "trainer.sync_batchnorm needs GPUs: PyTorch has none for trainer.accelerator cpu"
+            )
+        if isinstance(strategy, DDPStrategy):
+            strategy._ddp_kwargs["find_unused_parameters"] = True  # a phase leaves parts unused
+            # `Saving` handles SIGTERM. Lightning's own check makes every step wait for the GPU.
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
+
+
+def _nothing() -> None:
+    """Takes the place of a hook."""
 
 
 def _is_no_advert(record: logging.LogRecord) -> bool:
     return "litlogger" not in record.getMessage()
-
-
-def _listed(value: Any, kind: type) -> list[Any]:
-    return [value] if isinstance(value, kind) else list(value) if isinstance(value, Iterable) else []

@@ -35,17 +35,26 @@ class StepMonitor(RunCallback):
         self.pending: list[_Step] = []
         self.stepped: dict[str, Tensor] = {}  # empty after a batch whose gradient is only accumulated
         self.skipped = 0
+        self.shown: dict[str, float] = {}  # in the progress bar
+        self.rates: dict[str, float] = {}
+        self.epoch: dict[str, list[float]] = defaultdict(list)  # each term's values in this epoch
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self.epoch or self.pending:
+            return
+        # An epoch's first step, before which the schedule may have frozen parts or loaded other weights.
         self.parameters = [value for value in pl_module.parameters() if value.requires_grad]
-        norms = [layer for layer in pl_module.modules() if isinstance(layer, nn.BatchNorm1d)]
+        norms = [
+            layer for layer in pl_module.modules() if isinstance(layer, nn.BatchNorm1d | nn.SyncBatchNorm)
+        ]
         self.statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
         self.sound = self._flat_statistics()
 
-    on_train_epoch_start = on_train_start  # the schedule may have frozen parts or loaded other weights
-
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if scaler := trainer.scaler:
+        fused = optimizer.defaults.get("fused")
+        if fused and (scaler := trainer.scaler):
             # Lightning leaves this to a fused optimiser, which is too late to clip.
             scaler.unscale_(optimizer)
         gradients = [value.grad for value in self.parameters if value.grad is not None]
@@ -53,7 +62,14 @@ class StepMonitor(RunCallback):
         if self.clip is not None:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm, foreach=True)
         failed = ~norm.isfinite()
-        optimizer.found_inf = failed.float()  # makes the fused step do nothing
+        if fused:
+            optimizer.found_inf = failed.float()  # makes its step do nothing
+        elif failed:
+            optimizer.zero_grad()
+        stepping = (
+            group for group in optimizer.param_groups if any(p.grad is not None for p in group["params"])
+        )
+        self.rates = {f"lr/{group.get('part', 'all')}": group["lr"] for group in stepping}
         if self.statistics:
             now = self._flat_statistics()
             self.sound = torch.where(failed | ~now.isfinite().all(), self.sound, now)
@@ -62,16 +78,19 @@ class StepMonitor(RunCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        values = outputs["terms"] | self.stepped
+        values = outputs.get("terms", {"loss": outputs["loss"]}) | self.stepped
         self.stepped = {}
         self.pending.append(
-            _Step(batch.scene_ids, list(values), torch.stack([value.float() for value in values.values()]))
+            _Step(batch.scene_ids, list(values), torch.stack([*map(Tensor.float, values.values())]))
         )
-        if len(self.pending) >= trainer.log_every_n_steps > 0:  # type: ignore[attr-defined]
+        if len(self.pending) >= self.trainer.log_every_n_steps > 0:
             self._flush()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._flush()
+        means = {f"{self.module.phase}/{name}": fmean(values) for name, values in self.epoch.items()}
+        self.module.log_dict(means, logger=False, sync_dist=False)  # for callbacks that monitor them
+        self.epoch.clear()
 
     def _flat_statistics(self) -> Tensor:
         return torch.cat(self.statistics) if self.statistics else torch.empty(0)
@@ -87,15 +106,10 @@ class StepMonitor(RunCallback):
             for name, value in values.items():
                 if math.isfinite(value):
                     history[name].append(value)
+                    self.epoch[name].append(value)
         means = {name: fmean(values) for name, values in history.items()}
-        groups = self.trainer.optimizers[0].param_groups
-        rates = {f"lr/{group['part']}": group["lr"] for group in groups if group["params"][0].requires_grad}
-        self.log_now({f"{self.module.phase}/{name}": mean for name, mean in means.items()} | rates)
-        shown = self.trainer.progress_bar_metrics
-        shown.clear()
-        shown.update(
-            {f"{self.module.phase}/{name}": means[name] for name in ("loss", "reward") if name in means}
-        )
+        self.log_now({f"{self.module.phase}/{name}": mean for name, mean in means.items()} | self.rates)
+        self.shown = {name: means[name] for name in ("loss", "reward") if name in means}
 
     def _check(self, values: dict[str, float], scene_ids: list[str]) -> None:
         faulty = [name for name, value in values.items() if not math.isfinite(value)]

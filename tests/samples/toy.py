@@ -1,14 +1,5 @@
-# Adding a model
+"""The model that the docs of the first release showed, which must keep running as it is."""
 
-A model is one network, one small LightningModule and one config. They can live in your own project: nothing in densecap3d needs an edit. In return it gets the data, the three phases, SCST, beam search, evaluation, checkpoints, DDP and `describe`.
-
-This example proposes a box at each of 32 sampled points and captions it from that point's feature. The tests run it as it is printed here.
-
-## The network and its module
-
-Save this as `toy.py`:
-
-```python
 from dataclasses import dataclass
 
 import torch
@@ -65,38 +56,3 @@ class ToyModule(CaptioningModule):
         layer = found.logits[None], found.detections.center[None], found.detections.size[None]
         matched = match(*layer, batch, MatchingCost())
         return set_losses(*layer, torch.ones_like(batch.center[:, :1]), batch, matched, 0.25), matched[0]
-```
-
-| You write | It gives |
-|---|---|
-| `Network.detect` | A `Found`: the proposals, and whatever your losses and `prompt` read |
-| `Network.prompt` | What the caption decoder is told about the chosen proposals |
-| `build_network` | The network, once the vocabulary is known. For 0 words, only its `detector` |
-| `detection_losses` | Named loss terms, and the proposal that answers for each true box |
-
-The network's direct children are the parts that a phase can freeze. The detection phase trains the one named `detector`. Terms are summed with weight 1, unless the module takes a dataclass argument `loss` with a field for each term. Override `caption_losses` to add terms to the MLE phase, and set `protocol` and `beams` on the class to change how it is evaluated.
-
-The constructor's typed arguments are the config schema. Keep them to scalars, tuples and dataclasses, since checkpoints store them as plain values.
-
-## The config
-
-Save this as `toy.yaml`:
-
-```yaml
-model:
-  class_path: toy.ToyModule
-  init_args: {width: 16, points: 1024}
-schedule:
-  detect: {epochs: 2, lr: 3.0e-3}
-  mle: {epochs: 2, lr: 3.0e-3}
-  scst: {epochs: 1, lr: 1.0e-5, frozen: [detector]}
-```
-
-## Running it
-
-```sh
-densecap3d synth rooms
-PYTHONPATH=. lightning fit --config toy.yaml --data.scans rooms/scannet --data.annotations rooms/scanrefer
-```
-
-A checkpoint names its model and never imports it. So give `--config toy.yaml` to `validate`, `test` and `predict`, and in Python `import toy` before `densecap3d.load`.

@@ -28,7 +28,7 @@ VOTE2CAP: Rules = (
     *_POINTNET,
     (r"interim_downsampling", "interim"),
     (r"vote_query_generator\.set_abstraction", "gather_votes"),
-    (r"pos_embedding\.gauss_B", "frequencies"),
+    (r"pos_embedding\.gauss_B", "fourier.frequencies"),
     *_sequential("detector.vote_query_generator.FFN_vote", "detector.voting.mlp", *_TWO_ROUNDS),
     *_sequential("detector.encoder_to_decoder_projection.layers", "detector.decoder.project", *_TWO_ROUNDS),
     *_sequential("detector.query_projection.layers", "detector.decoder.position", *_WITHOUT_NORM),
@@ -53,14 +53,25 @@ VOTE2CAP: Rules = (
     (r"\.q_attn\.", ".query."),
     (r"cross_attention\.c_attn\.", "cross_attention.key+value."),
     (r"\.(in_proj_|c_attn\.)", ".query+key+value."),
+    (r"^detector\.(tokenizer\.)|^detector\.encoder\.", r"detector.backbone.\1"),
+)
+
+VOTE2CAP_PP: Rules = (
+    (r"revoting_module\.layer-", "refiners."),
+    (r"detector\.interim_proj", "context.bridges"),
+    (r"captioner\.tokenB_proj", "prompter.prefix"),
+    (r"captioner\.pos_proj", "prompter.position"),
+    (r"captioner\.context_projector", "prompter.local"),
+    (r"captioner\.pos_emb3d\.gauss_B", "prompter.fourier.frequencies"),
+    *VOTE2CAP,
 )
 
 SPACAP3D: Rules = (
     (r".*\.pe$", ""),
     *_POINTNET,
-    (r"^backbone_net\.sa", "detector.level"),
-    (r"^backbone_net\.fp1", "detector.up3"),
-    (r"^backbone_net\.fp2", "detector.up2"),
+    (r"^backbone_net\.sa", "detector.backbone.level"),
+    (r"^backbone_net\.fp1", "detector.backbone.up3"),
+    (r"^backbone_net\.fp2", "detector.backbone.up2"),
     (r"^vgen\.conv1", "detector.voting.mlp.linears.0"),
     (r"^vgen\.conv2", "detector.voting.mlp.linears.1"),
     (r"^vgen\.conv3", "detector.voting.mlp.output"),

@@ -1,0 +1,1 @@
+"""From points to captioned boxes, for training and inference alike."""

@@ -1,0 +1,105 @@
+"""A network with all that it takes to turn points into captioned boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from densecap3d import ops
+from densecap3d.models.network import Found, Network
+from densecap3d.models.search import search
+from densecap3d.structures.batch import Boxes, Groups
+from densecap3d.structures.detections import Proposals
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Inputs
+
+OBJECTS_AT_ONCE = 512
+"""How many objects are captioned together, which bounds the memory of the search."""
+
+
+class Located(NamedTuple):
+    """What `Predictor.caption` needs of a forward pass."""
+
+    found: Found
+    proposal: Tensor | None  # for given boxes, the (B, K) proposal that stands for each
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Detects, suppresses and captions. The caller chooses the network's mode and precision."""
+
+    network: Network[Any]
+    inputs: Inputs
+    classes: tuple[str, ...]
+    can_caption: bool
+    beams: int
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return next(self.network.parameters()).device
+
+    def beam_width(self, asked: int | None) -> int:
+        """The width that was asked for, or else the model's own."""
+        if asked is not None and asked < 1:
+            raise InputError(f"the beam size must be 1 or more, not {asked}")
+        return asked or self.beams
+
+    def propose(
+        self, points: Tensor, groups: Groups | None = None, given: list[Proposals] | None = None
+    ) -> tuple[Located, list[Proposals]]:
+        """Each scene's boxes in (B, N, channels) points, without captions: the `given` ones, or else its own."""
+        with self.network.forward_pass(points.device):
+            if given is not None:
+                return Located(*self.network.locate(points, groups, _padded(given, points.device))), given
+            found = self.network(points, groups)
+        boxes = found.detections
+        fields = boxes.center, boxes.size, boxes.objectness, boxes.class_prob, boxes.query_xyz
+        columns = [values.cpu() for values in (*fields, *ops.suppress(boxes, points[..., :3]))]
+        return Located(found, None), [Proposals(*scene) for scene in zip(*columns, strict=True)]
+
+    def caption(
+        self, located: Located, chosen: Sequence[Sequence[int]], beams: int | None = None
+    ) -> list[list[str]]:
+        """Captions for the chosen boxes of each scene."""
+        beams, sentences = self.beam_width(beams), []
+        pairs = [(scene, row) for scene, rows in enumerate(chosen) for row in rows]
+        for start in range(0, len(pairs), OBJECTS_AT_ONCE):
+            scene, row = torch.tensor(pairs[start : start + OBJECTS_AT_ONCE], device=self.device).T
+            proposal = row if located.proposal is None else located.proposal[scene, row]
+            with self.network.forward_pass(self.device):
+                tokens = search(
+                    self.network.decoder, self.network.prompt(located.found, scene, proposal), beams
+                )
+            sentences += map(self.network.decoder.tokenizer.decode, tokens[:, 0].tolist())
+        written = iter(sentences)
+        return [list(islice(written, len(rows))) for rows in chosen]
+
+    def describe_points(
+        self,
+        points: Tensor,
+        beams: int | None = None,
+        groups: Groups | None = None,
+        given: list[Proposals] | None = None,
+    ) -> list[Proposals]:
+        """Each scene's proposals, with captions for the kept ones if the model can caption."""
+        located, scenes = self.propose(points, groups, given)
+        if not self.can_caption:
+            return scenes
+        captions = self.caption(located, [scene.kept.nonzero()[:, 0].tolist() for scene in scenes], beams)
+        return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
+
+
+def _padded(scenes: list[Proposals], device: torch.device) -> Boxes:
+    """With one spare slot, so that no shape is empty."""
+
+    def stack(rows: list[Tensor]) -> Tensor:
+        spare = [torch.cat([values, values.new_zeros(1, *values.shape[1:])]) for values in rows]
+        return pad_sequence(spare, batch_first=True).to(device)
+
+    columns = ((one.center.float(), one.size.float(), one.class_prob.argmax(1), one.kept) for one in scenes)
+    return Boxes(*(stack(list(column)) for column in zip(*columns, strict=True)))

@@ -1,0 +1,71 @@
+"""Lightning's callbacks that watch a logged number, which only some phases log."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from densecap3d.structures.errors import InputError
+
+if TYPE_CHECKING:
+    from densecap3d.training.schedule import Schedule
+
+
+class Monitors:
+    """Lets each `EarlyStopping` and `ModelCheckpoint` act only on fresh values. The first ends a phase, not the run."""
+
+    def __init__(self, schedule: "Schedule") -> None:
+        self.schedule, trainer = schedule, schedule.trainer
+        taken = [one for one in trainer.callbacks if isinstance(one, EarlyStopping)]
+        trainer.callbacks = [one for one in trainer.callbacks if one not in taken]
+        self.stoppers = {stopper: stopper.state_dict() for stopper in taken}  # each with its first state
+        self.savers = {
+            one: one.save_top_k for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)
+        }
+        for callback in (*self.stoppers, *self.savers):
+            self._check(callback.monitor or "", type(callback).__name__)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The stoppers' counts."""
+        return {stopper.state_key: stopper.state_dict() for stopper in self.stoppers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Their patience stays what it is set to."""
+        for stopper in self.stoppers:
+            if stopper.state_key in state:
+                stopper.load_state_dict(state[stopper.state_key] | {"patience": stopper.patience})
+
+    def reset(self) -> None:
+        """Each phase has its own best score and its own patience."""
+        for stopper, first in self.stoppers.items():
+            stopper.load_state_dict(first)
+
+    def enter(self) -> None:
+        """Pause the savers whose number the present phase does not log."""
+        for saver, count in self.savers.items():
+            saver.save_top_k = count if self._logs(self.schedule.progress.phase, saver.monitor or "") else 0
+
+    def stop_phase(self, validated: bool) -> bool:
+        """Whether a stopper has run out of patience, at the end of an epoch."""
+        trainer, module, phase = self.schedule.trainer, self.schedule.module, self.schedule.progress.phase
+        stopping, trainer.should_stop = trainer.should_stop, False
+        for stopper in self.stoppers:
+            fresh = validated or stopper.monitor.startswith(f"{phase}/")
+            if fresh and self._logs(phase, stopper.monitor):
+                stopper.on_validation_end(trainer, module)  # it checks in one of the two
+                stopper.on_train_epoch_end(trainer, module)
+        stopping, trainer.should_stop = trainer.should_stop, stopping
+        return stopping
+
+    def _logs(self, phase: str, monitor: str) -> bool:
+        prefix, _, name = monitor.partition("/")
+        if prefix == "val" and "@" in name:
+            return name in self.schedule.trainer.evaluation.score_names(
+                self.schedule.phases[phase].reads_captions
+            )
+        return prefix == phase or prefix not in self.schedule.phases
+
+    def _check(self, monitor: str, owner: str) -> None:
+        if not any(self._logs(phase, monitor) for phase in self.schedule.active):
+            raise InputError(
+                f"{owner} monitors {monitor}, which no phase logs; try val/map@0.5 or <phase>/loss"
+            )

@@ -1,0 +1,160 @@
+"""Where a module's weights come from: a checkpoint of its own, the parts of another's, or chance."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo
+from densecap3d.checkpoints.rebuild import MODULES, handed_in, module_class, rebuild
+from densecap3d.checkpoints.settings import arguments, class_path, flatten, to_plain
+from densecap3d.checkpoints.transfer import Meaning, check_same_network, matches, transfer
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Features
+from densecap3d.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from densecap3d.training.module import CaptioningModule
+
+
+def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
+    """The module's entry in a checkpoint."""
+    settings = to_plain({**module.hparams, "features": module.features or Features()})
+    for part in handed_in(
+        settings
+    ).values():  # a pretrained part is in the weights, and its folder is private
+        if Path(name := str(part["init_args"].get("name"))).is_dir():
+            part["init_args"]["name"] = Path(name).name
+    config, vocabulary = module.config, module.vocabulary
+    return ModelInfo(
+        type(module).__name__,
+        settings,
+        list(vocabulary.words) if vocabulary else None,
+        module.can_caption,
+        architecture=config and {"class_path": class_path(type(config)), "init_args": to_plain(config)},
+        custom=custom,
+        beams=module.beams,
+        captioner=module.network.decoder.export() if vocabulary else {},
+        classes=list(module.classes),
+    )
+
+
+def accepted_settings(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
+    """The saved settings without those that a subclass gave its parent itself."""
+    accepted = inspect.signature(kind).parameters
+    passes_on = any(one.kind is one.VAR_KEYWORD for one in accepted.values())
+    return {name: value for name, value in saved.items() if passes_on or name in accepted}
+
+
+def construct(asked: type, checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
+    """A module with a checkpoint's settings, and no network yet. Its class is `asked`, if that is a model's."""
+    with checkpoint.reading_settings():
+        kind = asked if asked.__name__ in MODULES else module_class(checkpoint.info)
+        return kind(**arguments(kind, accepted_settings(kind, checkpoint.info.settings)) | settings)
+
+
+def take_inputs(module: "CaptioningModule", checkpoint: Checkpoint) -> None:
+    """Take over a checkpoint's input channels, or refuse it if the module is set to others."""
+    with checkpoint.reading_settings():
+        saved = Features(**checkpoint.info.settings["features"])
+    if module.features not in (None, saved):
+        raise InputError(
+            f"{checkpoint.path} was trained on {saved}, but the model is set to {module.features}"
+        )
+    module.features = saved
+
+
+def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) -> None:
+    """Build the network that a checkpoint holds, and load it; unless `whole`, only the parts that were trained."""
+    info = checkpoint.info
+    check_same_network(module.info(), checkpoint)
+    take_inputs(module, checkpoint)
+    module.classes = tuple(info.classes)
+    module.build(
+        Vocabulary(info.vocabulary) if info.vocabulary and (whole or info.captions) else None, info.captioner
+    )
+    if whole:
+        build_objectives(module)
+        checkpoint.load_into(module)
+    else:
+        checkpoint.load_network(module.network)
+        for name, part in module.named_children():  # what a subclass has added
+            if name not in ("network", "objectives"):
+                checkpoint.load_into(part, f"{name}.")
+    module.has_weights, module.can_caption = True, info.captions
+    module.origin = {"file": str(checkpoint.path)} | info.origin
+
+
+def start(
+    module: "CaptioningModule", words: Vocabulary | None, classes: Sequence[str], initial: Checkpoint | None
+) -> None:
+    """Build the network for a new run on these words and classes, with whatever `initial` has of its parts."""
+    module.classes, exported, by_class = tuple(classes), None, set()
+    if initial:
+        info = initial.info
+        if module.init_captions and info.captions:
+            words = Vocabulary(info.vocabulary or ()).extended(words or Vocabulary())
+            same = Meaning(info).settings.get("captioner.name") == Meaning(module.info()).settings.get(
+                "captioner.name"
+            )
+            exported = info.captioner if same else None
+        if tuple(info.classes) != module.classes:
+            by_class = _depends_on_classes(module, words)
+    build_objectives(module.build(words, exported))
+    if initial:
+        taken, sentence = transfer(
+            initial, module.info(), named_parts(module), module.init_captions, by_class
+        )
+        module.can_caption = "decoder" in taken
+        rank_zero_info(sentence)
+    module.has_weights = True
+
+
+def in_memory(module: "CaptioningModule") -> Checkpoint:
+    """The present weights as a checkpoint."""
+    content = {"state_dict": module.state_dict(), KEY: to_plain(module.info())}
+    return Checkpoint.of(content, Path(f"a checkpoint of this {type(module).__name__}"))
+
+
+def prove_readable(module: "CaptioningModule") -> None:
+    """Refuse a model whose checkpoints would not give it back, before it has trained for days."""
+    with torch.random.fork_rng(devices=[]):
+        trained, module.can_caption = module.can_caption, module.vocabulary is not None
+        checkpoint, module.can_caption = in_memory(module), trained
+        construct(type(module), checkpoint, {})
+        rebuild(checkpoint)
+
+
+def report_replaced(module: "CaptioningModule") -> None:
+    """Say which of the model's settings the handed-in parts leave unread."""
+    for part in handed_in(module.hparams) if module.config else ():
+        names = [name for name, _ in flatten(to_plain(module.config))]
+        unread = [name for name in names if matches(name, module.config.replaced.get(part, ()))]  # type: ignore[union-attr]
+        rank_zero_info(f"The {part} is handed in, and has its own settings in place of {', '.join(unread)}.")
+
+
+def build_objectives(module: "CaptioningModule") -> None:
+    """Construct the handed-in objectives for the present network."""
+    for name, make in module.objective_classes.items():
+        module.objectives[name] = make(module.network).to(module.device)
+
+
+def named_parts(module: "CaptioningModule") -> dict[str, nn.Module]:
+    """The network's children, the objectives and the module's other children, under their weights' prefix."""
+    parts = {f"network.{name}": part for name, part in module.network.named_children()}
+    parts |= {f"objectives.{name}": part for name, part in module.objectives.items()}
+    parts |= {name: part for name, part in module.named_children() if name not in ("network", "objectives")}
+    return {name: part for name, part in parts.items() if part.state_dict()}
+
+
+def _depends_on_classes(module: "CaptioningModule", words: Vocabulary | None) -> set[str]:
+    """The tensors whose shape changes with the number of classes."""
+    classes, channels, shapes = module.classes, (module.features or Features()).channels, []
+    for module.classes in ((*classes, "one more"), classes):
+        state = module.build_network(channels, len(words or ())).state_dict(prefix="network.")
+        shapes.append({(name, value.shape) for name, value in state.items()})
+    return {name for name, _ in shapes[0] ^ shapes[1]}
