@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from densecap3d.formats.annotations import read_annotations, references
+from densecap3d.formats.annotations import read_annotation_file, read_annotations, references
 from densecap3d.formats.limits import MAX_TEXT_BYTES
 from densecap3d.formats.vocabulary import read_vocabulary
 from densecap3d.structures.errors import InputError
@@ -40,6 +40,9 @@ def save(tmp_path, name, content):
         [{key.upper(): value for key, value in RECORD.items()}],
         {"scene0003_00": {"7": {"0": RECORD}}},
         {"scene0003_00|7|lamp": ["sos a lamp . it 's red . eos"]},
+        {"scene0003_00|7|lamp": [" sos a lamp . it 's red . eos\n"]},
+        {"scene0003_00|7|lamp": ["A lamp. It's red."]},
+        {"scene0003_00|7|lamp": {"pred": ["a bed"], "gt": ["sos a lamp . it 's red . eos"]}},
         "\ufeff" + json.dumps([RECORD], indent=1).replace("\n", "\r\n"),
     ],
 )
@@ -62,6 +65,15 @@ def test_table_tokens(tmp_path):
     assert read_annotations(path, "utterance")[0].tokens == ("the", "lamp", ",", "it", "'", "s", "gray")
     save(tmp_path, "nr3d.csv", "scan_id,target_id,utterance\ns,1,It's red.")
     assert read_annotations(path)[0].tokens == ("it", "'s", "red", ".")
+
+
+@pytest.mark.parametrize("tokens", ["given", "utterance"])
+@pytest.mark.parametrize(("text", "form"), [("utterance", list), ("caption", str)])
+def test_json_with_the_tables_keys_reads_as_the_table(tmp_path, tokens, text, form):
+    record = {"scan_id": "scene0003_00", "target_id": 7, "instance_type": "lamp"}
+    record |= {text: "The lamp, it's gray", "tokens": form(["the", "grey", "lamp"])}
+    table = read_annotation_file(save(tmp_path, "nr3d.csv", HEADER + ROW), tokens)
+    assert read_annotation_file(save(tmp_path, "nr3d.json", [record]), tokens) == table
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,12 +1,15 @@
 import json
 
-from densecap3d.text.tokenize import tokenize, tokenize_utterance
+import pytest
+
+from densecap3d.text.tokenize import TOKENIZERS, count_prose, tokenize, tokenize_utterance, tokenizer_behind
 
 
 def test_words_and_marks():
     text = "It's a \"dark-brown\" desk/table.It isn't 1.5 m wide, is it?"
     expected = "it 's a \" dark - brown \" desk / table . it is n't 1.5 m wide , is it ?"
     assert tokenize(text) == expected.split()
+    assert tokenize("It\u2019s \u201cred\u201d") == tokenize('It\'s "red"')
 
 
 def test_utterance_rule():
@@ -16,3 +19,21 @@ def test_utterance_rule():
 def test_agrees_with_scanrefer(real_data):
     for record in json.loads((real_data / "captions/scanrefer_1000.json").read_text()):
         assert tokenize(record["description"]) == [token for token in record["token"] if token.strip()]
+
+
+@pytest.mark.parametrize("rule", TOKENIZERS)
+def test_a_rule_is_known_by_its_tokens(rule):
+    assert tokenizer_behind([TOKENIZERS[rule](text) for text in ("It's red.", "A bed, left")]) == rule
+
+
+def test_prose_is_told_from_tokens():
+    prose = ["A chair", "a chair.", "red, round", "it's red", 'the "bed."', "Été"]
+    tokens = ["it 's an l. shaped 2-door <UNK> .", "1.5 m , it;s UNK", ""]
+    assert [count_prose([text]) for text in prose + tokens] == [1] * len(prose) + [0] * len(tokens)
+    assert count_prose(["a Lego box etc.", "a box."], known={"Lego", "etc."}) == 1
+
+
+def test_no_scanrefer_token_is_taken_for_prose(real_data):
+    for split in ("train", "val"):
+        corpus = json.loads((real_data / f"captions/corpus_{split}.json").read_text())
+        assert count_prose([text for texts in corpus.values() for text in texts]) == 0

@@ -5,13 +5,13 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from densecap3d.formats.limits import MAX_CAPTION_CHARACTERS, MAX_CAPTION_TOKENS, check_count
 from densecap3d.formats.textfiles import parse_id, read_json, read_table
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Annotation, References
-from densecap3d.text.tokenize import tokenize, tokenize_utterance
+from densecap3d.text.tokenize import count_prose, tokenize, tokenize_utterance
 
 Tokens = Literal["given", "utterance"]
 
@@ -29,22 +29,36 @@ FOLDER_LAYOUTS = (
 _SEPARATOR = re.compile(r"(?<=[^ ]) | (?=[^ ])")
 
 
+class AnnotationFile(NamedTuple):
+    """The captions of one file."""
+
+    annotations: list[Annotation]
+    tokens: Tokens = "given"  # the rule that applied: only Nr3D's and Sr3D's records have a choice
+    is_corpus: bool = False  # an evaluation corpus, whose captions are cut already
+
+
 def read_annotations(path: Path | str, tokens: Tokens = "given") -> list[Annotation]:
     """Every caption in a ScanRefer file or folder, `nr3d.csv`, `sr3d.csv` or a corpus file, in order.
 
     Args:
         path: The file or folder.
         tokens: "given" takes the file's token lists, and tokenises captions that have none. "utterance"
-            splits the text of Nr3D and Sr3D tables as Vote2Cap-DETR does.
+            splits the text of Nr3D and Sr3D records as Vote2Cap-DETR does.
     """
-    annotations = []
-    for file in annotation_files(Path(path)):
-        is_table = file.suffix.lower() in (".csv", ".tsv")
-        found = list(_read_referit3d(file, tokens) if is_table else _read_json(file))
-        if not found:
-            raise InputError(f"{file}: holds no captions")
-        annotations += found
-    return annotations
+    files = annotation_files(Path(path))
+    return [note for file in files for note in read_annotation_file(file, tokens).annotations]
+
+
+def read_annotation_file(path: Path, tokens: Tokens) -> AnnotationFile:
+    """One file's captions, and how they were tokenised."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        rows = read_table(path, ("scan_id", "target_id"), ("instance_type", "utterance", "caption", "tokens"))
+        file = AnnotationFile([_referit3d(where, row, tokens) for where, row in rows], tokens)
+    else:
+        file = _read_json(path, tokens)
+    if not file.annotations:
+        raise InputError(f"{path}: holds no captions")
+    return file
 
 
 def annotation_files(path: Path) -> list[Path]:
@@ -65,59 +79,71 @@ def references(annotations: Iterable[Annotation]) -> References:
     return grouped
 
 
-def _read_json(path: Path) -> Iterator[Annotation]:
+def _read_json(path: Path, tokens: Tokens) -> AnnotationFile:
     content = read_json(path)
     if isinstance(content, dict) and any("|" in key for key in content):
-        yield from _read_corpus(path, content)
-        return
-    records = content
-    if isinstance(content, dict):  # the organized file nests its records by scan, object and annotation
-        records = [content]
-        for _ in range(3):
-            if not all(isinstance(level, dict) for level in records):
-                records = None
-                break
-            records = [value for level in records for value in level.values()]
-    if not isinstance(records, list):
-        raise InputError(f"{path}: neither ScanRefer records nor a corpus keyed by scan|object id|name")
-    for number, record in enumerate(records, 1):
+        return AnnotationFile(list(_read_corpus(path, content)), is_corpus=True)
+    annotations = []
+    applied: Tokens = "given"
+    for number, record in enumerate(_records(path, content), 1):
         where = f"{path}, record {number}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: not a record with scene_id, object_id and description")
         fields = {key.strip().lower(): value for key, value in record.items()}
-        words = (
-            fields.get("token") or fields.get("tokens") or tokenize(_text(where, fields.get("description")))
-        )
-        yield _annotation(
-            where, fields.get("scene_id"), fields.get("object_id"), fields.get("object_name"), words
-        )
+        if "target_id" in fields and "object_id" not in fields:
+            annotations.append(_referit3d(where, fields, applied := tokens))
+        else:
+            annotations.append(_scanrefer(where, fields))
+    return AnnotationFile(annotations, applied)
+
+
+def _records(path: Path, content: Any) -> list[Any]:
+    """A list as it is, or those of the organized file, which nests them by scan, object and annotation."""
+    if isinstance(content, list):
+        return content
+    records = [content]
+    for _ in range(3):
+        if not all(isinstance(level, dict) for level in records):
+            raise InputError(f"{path}: neither ScanRefer records nor a corpus keyed by scan|object id|name")
+        records = [value for level in records for value in level.values()]
+    return records
 
 
 def _read_corpus(path: Path, corpus: dict[str, Any]) -> Iterator[Annotation]:
-    for key, captions in corpus.items():
-        where = f"{path}, key {key!r:.80}"
-        if key.count("|") < 2 or not isinstance(captions, list):
+    entries = []
+    for key, value in corpus.items():
+        where, captions = f"{path}, key {key!r:.80}", value.get("gt") if isinstance(value, dict) else value
+        if "|" not in key or not isinstance(captions, list):
             raise InputError(f"{where}: expected scan|object id|name with a list of captions")
-        scene_id, object_id, name = key.split("|", 2)
-        for caption in captions:
-            words = _SEPARATOR.split(_text(where, caption))
-            words = words[words[0] == "sos" : len(words) - (words[-1] == "eos")]
-            yield _annotation(where, scene_id, object_id, name, words)
+        entries += [(where, key, _text(where, caption).strip()) for caption in captions]
+    sample = [text for _, _, text in entries[:: len(entries) // 1000 + 1]]
+    split = tokenize if 2 * count_prose(sample) > len(sample) else _SEPARATOR.split
+    for where, key, text in entries:
+        scene_id, object_id, name = [*key.split("|", 2), ""][:3]
+        words = split(text)
+        words = words[words[0] == "sos" : len(words) - (words[-1] == "eos")]
+        yield _annotation(where, scene_id, object_id, name, words)
 
 
-def _read_referit3d(path: Path, tokens: Tokens) -> Iterator[Annotation]:
-    rows = read_table(path, ("scan_id", "target_id"), ("instance_type", "utterance", "tokens"))
-    for where, row in rows:
-        if tokens == "utterance":
-            words = tokenize_utterance(_text(where, row.get("utterance")))
-        else:
-            words = _token_list(where, row.get("tokens")) or tokenize(_text(where, row.get("utterance")))
-        yield _annotation(where, row["scan_id"], row["target_id"], row.get("instance_type"), words)
+def _scanrefer(where: str, fields: dict[str, Any]) -> Annotation:
+    words = fields.get("token") or fields.get("tokens") or tokenize(_text(where, fields.get("description")))
+    return _annotation(
+        where, fields.get("scene_id"), fields.get("object_id"), fields.get("object_name"), words
+    )
 
 
-def _token_list(where: str, cell: str | None) -> Any:
+def _referit3d(where: str, row: dict[str, Any], tokens: Tokens) -> Annotation:
+    text = row.get("utterance") or row.get("caption")
+    if tokens == "utterance":
+        words = tokenize_utterance(_text(where, text))
+    else:
+        words = _token_list(where, row.get("tokens")) or tokenize(_text(where, text))
+    return _annotation(where, row.get("scan_id"), row["target_id"], row.get("instance_type"), words)
+
+
+def _token_list(where: str, cell: object) -> Any:
     try:
-        return cell and ast.literal_eval(cell)
+        return ast.literal_eval(cell) if cell and isinstance(cell, str) else cell
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         raise InputError(f"{where}: the tokens {cell!r:.60} are not a list like ['a', 'chair']") from None
 
