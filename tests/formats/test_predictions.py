@@ -1,5 +1,7 @@
 import json
 import math
+import struct
+import tracemalloc
 import zipfile
 from dataclasses import replace
 
@@ -29,11 +31,42 @@ def test_a_submission_holds_the_kept_proposals(tmp_path, seed):
     ((proposals, _),) = random_scenes(1, seed)[1].values()
     kept, captions = torch.arange(8) % 3 == seed % 2, ["a chair .", "", "é ||| eos"]
     proposals = replace(proposals, size=proposals.center.abs() + 0.1, kept=kept, captions=captions)
-    write_submission(tmp_path / "out.zip", {"full": proposals, "empty": proposed([])})
+    write_submission(tmp_path / "out.zip", {"full": proposals})
     scenes = read_predictions(tmp_path / "out.zip").scenes
     for name in ("center", "size", "objectness", "class_prob"):
         torch.testing.assert_close(getattr(scenes["full"], name).float(), getattr(proposals, name)[kept])
-    assert (scenes["full"].captions, scenes["empty"].center.shape) == (captions, (0, 3))
+    assert scenes["full"].captions == captions
+
+
+def test_a_cut_drops_boxes_but_leaves_no_scan_empty(tmp_path):
+    def scene(*objectness):
+        return proposed([0, 3, 6], objectness=torch.tensor(objectness), captions=["a", "b", "c"])
+
+    scenes = {"sure": scene(0.5, 0.25, 0.75), "unsure": scene(0.125, 0.25, 0.25), "empty": proposed([])}
+    write_submission(tmp_path / "out.zip", scenes, cut=0.5)
+    written = read_predictions(tmp_path / "out.zip").scenes
+    assert {name: one.captions for name, one in written.items()} == {
+        "sure": ["a", "c"],
+        "unsure": ["b"],
+        "empty": [""],
+    }
+    assert written["empty"].objectness.tolist() == [0]
+
+
+def test_only_the_benchmarks_classes_are_written(tmp_path):
+    with pytest.raises(InputError, match="18 classes, but the model has 3"):
+        write_submission(
+            tmp_path / "out.zip", {"s": proposed([0], class_prob=torch.ones(1, 3), captions=["a"])}
+        )
+
+
+def test_read_verbatim_captions_stay_and_corners_must_be_in_order(tmp_path):
+    path = tmp_path / "pred.json"
+    path.write_text(json.dumps({"s": [ENTRY, ENTRY | {"caption": "A chair.", "box": ENTRY["box"][::-1]}]}))
+    assert read_predictions(path, verbatim=True).scenes["s"].captions == ["sos a chair eos", "A chair."]
+    path.write_text(json.dumps({"s": [ENTRY, ENTRY | {"box": sorted(ENTRY["box"])}]}))
+    with pytest.raises(InputError, match="box 2: the benchmark would misjudge"):
+        read_predictions(path, verbatim=True)
 
 
 def test_the_zip_is_laid_out_as_the_benchmark_expects(tmp_path):
@@ -86,7 +119,8 @@ def test_matched_captions_lose_their_markers_and_stray_keys(tmp_path):
         ({"s": [ENTRY | {"caption": "a " * 1001}]}, "limit"),
         ({"s|1|a": ["one", "two"]}, "2 captions"),
         ({"s|1|a": "one", "s|1|b": "two"}, "different caption"),
-        ({"s|1": "one"}, "no key has the form"),
+        ({"s|a": "one"}, "no key has the form"),
+        ({"s|1": {"gt": ["one"]}}, "caption is missing"),
     ],
 )
 def test_faults_are_named(tmp_path, content, message):
@@ -103,3 +137,17 @@ def test_zips_from_a_file_manager_are_read_and_broken_ones_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match="not a readable zip"):
         read_predictions(path)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_that_understates_its_size_is_not_unpacked(tmp_path, method):
+    path, size = tmp_path / "pred.zip", 2**23
+    with zipfile.ZipFile(path, "w", method) as archive:
+        archive.writestr("pred.json", b" " * size)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<I", size), struct.pack("<I", 100)))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=r"pred\.zip: not (a readable zip|packed with)"):
+        read_predictions(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size / 8

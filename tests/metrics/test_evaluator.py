@@ -9,10 +9,18 @@ import torch
 from tests.metrics.scenes import cubes, proposed, random_scenes, results_of
 
 from densecap3d.formats.annotations import read_annotations, references
-from densecap3d.metrics import THRESHOLDS, Evaluator, bootstrap, compare, score_captions, summarise_seeds
+from densecap3d.metrics import (
+    THRESHOLDS,
+    Evaluator,
+    bootstrap,
+    paired_bootstrap,
+    score_captions,
+    summarise_seeds,
+)
 from densecap3d.ops.boxes import box_iou
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
+from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects
 
 TWO = {("s", 10): [("a", "brown", "chair")], ("s", 11): [("the", "round", "table")]}
@@ -97,6 +105,12 @@ def test_boxes_score_without_captions_or_references():
     assert "no described objects" in both.missing["cider@0.5"]
 
 
+def test_a_box_claims_only_the_true_box_that_it_overlaps_most():
+    evaluator = Evaluator({}, "vote2cap")
+    report = evaluator.score([evaluator.match("s", proposed([0, 0.2]), cubes([0, 0.2]))], captions=False)
+    assert report.scores["ar@0.5"] == 100
+
+
 def test_a_size_counts_its_own_true_boxes_and_its_own_false_ones():
     def cubed(*edges):
         return np.array(edges, np.float32)[:, None].repeat(3, 1)
@@ -161,12 +175,12 @@ def test_paired_comparison_tells_equal_from_worse():
     described, scenes = random_scenes(12)
     mute = {name: (replace(boxes, captions=["it"] * 8), objects) for name, (boxes, objects) in scenes.items()}
     report = evaluate(described, scenes)
-    assert compare(report, report)["cider@0.25"] == {"difference": 0, "low": 0, "high": 0, "p": 1}
-    gain = compare(report, evaluate(described, mute))["cider@0.25"]
+    assert paired_bootstrap(report, report)["cider@0.25"] == {"difference": 0, "low": 0, "high": 0, "p": 1}
+    gain = paired_bootstrap(report, evaluate(described, mute))["cider@0.25"]
     assert 0 < gain["low"] < gain["difference"] == report.scores["cider@0.25"]
     assert gain["p"] < 0.01
     with pytest.raises(ValueError, match="same objects"):
-        compare(report, evaluate(*random_scenes(3)))
+        paired_bootstrap(report, evaluate(*random_scenes(3)))
 
 
 def test_scan2cap_matches_as_the_reference_does(real_data):
@@ -182,3 +196,31 @@ def test_scan2cap_matches_as_the_reference_does(real_data):
         str(threshold): {str(object_id): match.proposal for object_id, match in matched.items()}
         for threshold, matched in matches.items()
     } == json.loads((real_data / "golden/spacap3d_fixture.json").read_text())["scan2cap_match"]
+
+
+def test_map_counts_as_many_classes_as_there_are():
+    classes = [*CLASSES, "piano"]
+    boxes = proposed([0, 20], class_prob=torch.eye(19)[[18, 0]])
+    evaluator, objects = Evaluator({}, "vote2cap", classes=classes), cubes([0, 3], [18, 0])
+    report = evaluator.score([evaluator.match("s", boxes, objects)], captions=False)
+    assert (report.class_ap["ap@0.5"], report.scores["map@0.5"]) == ({"cabinet": 0, "piano": 100}, 50)
+    with pytest.raises(InputError, match="19 classes, but the evaluation has 18"):
+        Evaluator({}, "vote2cap").match("s", boxes, objects)
+
+
+def test_distinct_is_the_share_of_matched_captions_that_differ():
+    described = {("s", 10 + index): [("a", "box", str(index))] for index in range(5)}
+    boxes = proposed([0, 3, 6, 9.5], captions=["a box", "a box", "a cube", "a crate"])
+    scores = evaluate(described, {"s": (boxes, cubes([0, 3, 6, 9, 12]))}).scores
+    assert (scores["distinct@0.25"], scores["distinct@0.5"]) == pytest.approx((75, 200 / 3))
+    assert evaluate(described, {"s": (proposed([]), cubes([0]))}).scores["distinct@0.5"] is None
+
+
+def test_the_fingerprint_follows_the_references_and_true_boxes_of_the_scored_scenes():
+    def fingerprint(described, boxes, objects):
+        return evaluate(described, {"s": (proposed(boxes, captions=["a"]), cubes(objects))}).data_fingerprint
+
+    first = fingerprint(TWO, [0], [0, 3])
+    assert first == fingerprint(TWO | {("other", 1): [("a",)]}, [7], [0, 3])
+    assert first != fingerprint(TWO, [0], [0, 4])
+    assert first != fingerprint(TWO | {("s", 10): [("a", "chair")]}, [0], [0, 3])

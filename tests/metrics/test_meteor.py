@@ -57,6 +57,14 @@ def test_every_golden_score(real_data, meteor, monkeypatch, tmp_path):
     assert {name: matched[name] for name in figures} == pytest.approx(figures, abs=1e-4)
     assert (matched["matched"], matched["counts"]["unknown_keys"]) == (2068 - 603, 1738)
 
+    results = score("golden/submission.json", "--protocol", "benchmark")
+    for threshold, expected in json.loads((data / "golden/benchmark_scores.json").read_text()).items():
+        assert (results["objects"], results["predicted"]) == (expected["objects"], expected["predictions"])
+        figures = {name: expected[name] for name in ("matched", "map")}
+        for kind in ("precision", "recall", "f1"):
+            figures |= {f"{name}_{kind}": value for name, value in expected[kind].items()}
+        assert {name: results[f"{name}@{threshold}"] for name in figures} == pytest.approx(figures, abs=1e-4)
+
 
 @pytest.mark.parametrize(
     ("script", "cause"),

@@ -1,31 +1,31 @@
 """`densecap3d score`: any model's predictions against the annotations."""
 
 import argparse
-import hashlib
 import re
 import zipfile
-from collections.abc import Collection
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 from densecap3d.cli.outputs import check_output
-from densecap3d.formats.annotations import annotation_files, read_annotations, references
+from densecap3d.formats.annotations import AnnotationFile, annotation_files, read_annotation_file, references
 from densecap3d.formats.arrays import objects_from_boxes
+from densecap3d.formats.evidence import evidence_path, write_evidence
 from densecap3d.formats.layout import find_side_file, read_split_list
-from densecap3d.formats.predictions import MatchedCaptions, Submission, read_predictions, scene_proposals
-from densecap3d.formats.results import write_results
+from densecap3d.formats.predictions import CaptionedBoxes, read_predictions
+from densecap3d.formats.results import HEADINGS, write_results
 from densecap3d.formats.scans import read_objects
-from densecap3d.formats.textfiles import read_text
-from densecap3d.metrics import Evaluator, Meteor, Protocol, Report, bootstrap, compare
+from densecap3d.formats.tables import printable
+from densecap3d.metrics import Evaluator, Meteor, Protocol, Report, bootstrap, paired_bootstrap
 from densecap3d.metrics.evaluator import REFERENCE_TOKENS
+from densecap3d.metrics.submitted import Predictions, captions_of, other_frame, score_predictions, tokenized
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import Objects, References
+from densecap3d.structures.scan import Objects
+from densecap3d.text.tokenize import TOKENIZERS, count_prose, tokenizer_behind
 from densecap3d.viz.tables import print_scores
-
-Predictions = Submission | MatchedCaptions
 
 NOTES = {
     "missing_scenes": "annotated scenes missing from the predictions, scored as misses",
@@ -35,6 +35,8 @@ NOTES = {
     "objects_without_box": "described objects without a true box, scored as misses",
     "missing_objects": "described objects missing from the predictions, scored as misses",
     "unknown_keys": "keys that name no described object, ignored",
+    "prose_captions": "captions in prose, which the benchmark does not tokenise, scored as they are",
+    "unmarked_captions": "captions without sos and eos, which the benchmark does not add, scored as they are",
 }
 
 
@@ -45,43 +47,42 @@ def run(command: str, args: list[str]) -> None:
     inputs = [*paths, *annotation_files(options.annotations), options.scans, options.split]
     if options.out:
         check_output(options.out, [*filter(None, inputs)])
-    files = [read_predictions(path) for path in paths]
+        check_output(evidence_path(options.out), [*filter(None, inputs)])
+    verbatim = options.protocol == "benchmark"
+    files = [read_predictions(path, verbatim=verbatim) for path in paths]
     if len({type(predictions) for predictions in files}) > 1:
         raise InputError(
             f"{options.baseline}: only one of the two files has boxes, so they cannot be compared"
         )
-    boxed = isinstance(files[0], Submission)
-    if boxed and not options.scans:
+    if isinstance(files[0], CaptionedBoxes) and not options.scans:
         raise InputError(f"{options.predictions}: has boxes, so --scans must say where the true ones are")
-    tokens = options.tokens or ("given" if options.protocol == "scan2cap" else "utterance")
-    source, described = _references(options, tokens, _scenes(files[0]))
-    scene_ids = sorted({scene_id for scene_id, _ in described})
-    for path, predictions in zip(paths, files, strict=True):
-        if _scenes(predictions).isdisjoint(scene_ids):
-            raise InputError(f"{path}: none of its scenes is among those to score from {source}")
-    is_corpus = re.match(r'\s*\{\s*"[^"]*\|', read_text(source))
+    source, annotated = _annotations(options, _scenes(files[0]))
 
     with nullcontext() if options.no_meteor else Meteor() as meteor:
-        truth = _true_boxes(options.scans, scene_ids) if boxed else {}
-        evaluator = Evaluator(
-            described, options.protocol, meteor, cut=None if is_corpus else REFERENCE_TOKENS
+        cut = None if annotated.is_corpus else REFERENCE_TOKENS
+        described = references(annotated.annotations)
+        evaluator = Evaluator(described, options.protocol, meteor, cut=cut, verbatim=verbatim)
+        scene_ids = sorted(evaluator.described)
+        for path, predictions in zip(paths, files, strict=True):
+            if _scenes(predictions).isdisjoint(scene_ids):
+                raise InputError(f"{path}: none of its scenes is among those to score from {source}")
+        truth = _true_boxes(options.scans, scene_ids) if options.scans else {}
+        reports, records = zip(
+            *(_evaluate(*file, evaluator, annotated, truth) for file in zip(paths, files, strict=True)),
+            strict=True,
         )
-        reports, counts = zip(*(_evaluate(evaluator, one, described, truth) for one in files), strict=True)
 
-    results = reports[0].to_json() | {
-        "predictions": options.predictions,
+    results = records[0] | {
         "annotations": source,
-        "tokens": tokens if source.suffix.lower() in (".csv", ".tsv") else "given",
-        "data_fingerprint": _fingerprint(evaluator, truth),
+        "tokens": annotated.tokens,
         "scenes": len(scene_ids),
-        "counts": counts[0],
         "interval": bootstrap(reports[0]),
     }
     if options.baseline:
-        results["baseline"] = reports[1].to_json() | {"predictions": options.baseline, "counts": counts[1]}
-        results["comparison"] = compare(*reports)
-    _show(results, dict(zip(("predictions", "baseline"), reports, strict=False)), options)
+        results |= {"baseline": records[1], "comparison": paired_bootstrap(*reports)}
+    _show(results, dict(zip(("predictions", "baseline"), reports, strict=False)))
     if options.out:
+        write_evidence(evidence_path(options.out), reports[0].evidence)
         write_results(options.out, results | {"per_object": reports[0].per_object})
 
 
@@ -96,30 +97,33 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add("--tokens", choices=("given", "utterance"), help="Nr3D's tokenisation (default: the protocol's own)")
     add("--baseline", type=Path, help="other predictions, for a paired comparison")
     add("--no-meteor", action="store_true", help="leave out METEOR, which takes most of the time")
-    add("--out", type=Path, help="write scores, intervals, per-class AP and per-object results as JSON")
+    add("--out", type=Path, help="write the results as X.json, and a row for each object as X.evidence.csv")
     return parser
 
 
 def _scenes(predictions: Predictions) -> set[str]:
-    if isinstance(predictions, Submission):
+    if isinstance(predictions, CaptionedBoxes):
         return set(predictions.scenes)
     return {scene_id for scene_id, _ in predictions.captions}
 
 
-def _references(options: argparse.Namespace, tokens: Any, predicted: set[str]) -> tuple[Path, References]:
+def _annotations(options: argparse.Namespace, predicted: set[str]) -> tuple[Path, AnnotationFile]:
     """The file and the captions of the split that was predicted: all of it, however much is missing."""
+    tokens: Any = options.tokens or (
+        "given" if options.protocol in ("scan2cap", "benchmark") else "utterance"
+    )
     listed = set(read_split_list(options.split)) if options.split else None
-    splits = {}
+    splits, scenes = {}, {}
     for file in reversed(annotation_files(options.annotations)):  # validation first, so that it wins a tie
-        splits[file] = references(read_annotations(file, tokens))
-        if (listed or predicted) <= {scene_id for scene_id, _ in splits[file]}:
+        splits[file] = read_annotation_file(file, tokens)
+        scenes[file] = {note.scene_id for note in splits[file].annotations}
+        if (listed or predicted) <= scenes[file]:
             break
-    scenes = {file: {scene_id for scene_id, _ in described} for file, described in splits.items()}
     source = max(splits, key=lambda file: len(scenes[file] & (listed or predicted)))
-    annotated = scenes[source]
     if listed is None and not re.search(r"(?<![a-z])(train|val|test)", source.name.lower()):
-        listed = _implied_split(source, options.scans, annotated, predicted)
-    return source, {key: texts for key, texts in splits[source].items() if listed is None or key[0] in listed}
+        listed = _implied_split(source, options.scans, scenes[source], predicted)
+    notes = [note for note in splits[source].annotations if listed is None or note.scene_id in listed]
+    return source, splits[source]._replace(annotations=notes)
 
 
 def _implied_split(source: Path, scans: Path | None, annotated: set[str], predicted: set[str]) -> set[str]:
@@ -147,53 +151,55 @@ def _true_boxes(path: Path, scene_ids: list[str]) -> dict[str, Objects]:
 
 
 def _evaluate(
-    evaluator: Evaluator,
+    path: Path,
     predictions: Predictions,
-    described: Collection[tuple[str, int]],
+    evaluator: Evaluator,
+    annotated: AnnotationFile,
     truth: dict[str, Objects],
-) -> tuple[Report, dict[str, int]]:
-    """The scores, and a count of everything in `NOTES` that applies."""
-    if isinstance(predictions, MatchedCaptions):
-        keys = predictions.captions.keys()
-        return evaluator.score_matched(predictions.captions), {
-            "missing_objects": sum(key not in keys for key in described),
-            "unknown_keys": predictions.stray_keys + len(keys - described),
-        }
-    results, scenes = [], predictions.scenes
-    for scene_id, objects in truth.items():
-        proposals = scenes.get(scene_id) or scene_proposals([])
-        result = evaluator.match(scene_id, proposals, objects)
-        results.append(result.with_captions(dict(enumerate(proposals.captions))))
-    return evaluator.score(results), {
-        "missing_scenes": len(truth.keys() - scenes),
-        "empty_scenes": sum(not scenes[scene_id].captions for scene_id in truth.keys() & scenes),
-        "unknown_scenes": len(scenes.keys() - truth),
-        "unknown_fields": len(predictions.unknown_fields),
-        "objects_without_box": sum(key[1] not in truth[key[0]].object_id for key in described),
-    }
-
-
-def _fingerprint(evaluator: Evaluator, truth: dict[str, Objects]) -> str:
-    """A digest of the references as they are scored, and of the true boxes."""
-    digest = hashlib.sha256(ascii(evaluator.sentences).encode())
-    for objects in truth.values():
-        digest.update(
-            np.column_stack([objects.center, objects.size, objects.label, objects.object_id]).tobytes()
+) -> tuple[Report, dict[str, Any]]:
+    """One file's report, and its part of the results, with a count of everything in `NOTES` that applies."""
+    if isinstance(predictions, CaptionedBoxes) and (frame := other_frame(predictions, truth)):
+        raise InputError(
+            f"{path}: the boxes seem to be in another frame, as {frame}. "
+            "Give their corners as (x, y, z) in the aligned scan, with z up"
         )
-    return digest.hexdigest()[:16]
+    captions, sentences = captions_of(predictions), [note.tokens for note in annotated.annotations]
+    prose, tokenizer = count_prose(captions, set(chain.from_iterable(sentences))), None
+    if prose and not evaluator.verbatim:
+        tokenizer = "utterance" if annotated.tokens == "utterance" else tokenizer_behind(sentences)
+        predictions = tokenized(predictions, TOKENIZERS[tokenizer])
+    report, counts = score_predictions(evaluator, predictions, truth)
+    if evaluator.verbatim:
+        marked = sum(text.split()[:1] + text.split()[-1:] == ["sos", "eos"] for text in captions)
+        counts |= {"prose_captions": prose, "unmarked_captions": len(captions) - marked}
+    return report, report.to_json() | {"predictions": path, "prose_tokenizer": tokenizer, "counts": counts}
 
 
-def _show(results: dict[str, Any], reports: dict[str, Report], options: argparse.Namespace) -> None:
+def _show(results: dict[str, Any], reports: dict[str, Report]) -> None:
     rows: dict[str, Any] = {name: report.scores for name, report in reports.items()}
     estimates = results.get("comparison", results["interval"])
     for label, field in {"difference": "difference", "95% from": "low", "95% to": "high"}.items():
         if row := {name: values[field] for name, values in estimates.items() if field in values}:
             rows[label] = row
-    print_scores(rows, f"{options.protocol} protocol, {results['scenes']:,} scenes")
-    print(f"References: {results['annotations']} ({results['tokens']} tokens)")
-    for cause in dict.fromkeys(cause for report in reports.values() for cause in report.missing.values()):
-        print(f"METEOR is missing: {cause}")
+    print_scores(rows, f"{results['protocol']} protocol, {results['scenes']:,} scenes")
+
+    lines = [f"References: {results['annotations']} ({results['tokens']} tokens)"]
+    if lost := results["lost_cider"]:
+        causes = [f"{lost[cause]:.2f} {cause.replace('_', ' ')}" for cause in lost if cause != "attainable"]
+        lines.append(f"CIDEr lost, of an attainable {lost['attainable']:.2f}: {', '.join(causes)}")
+    for report in reports.values():
+        lines += [
+            f"{HEADINGS[re.split('[_@]', name)[0]]} is missing: {why}" for name, why in report.missing.items()
+        ]
     for one in filter(None, [results, results.get("baseline")]):
-        for name, count in one["counts"].items():
-            if count:
-                print(f"{one['predictions'].name}: {NOTES[name]}: {count:,}")
+        name, counts = one["predictions"].name, one["counts"]
+        if rule := one["prose_tokenizer"]:
+            lines.append(f"{name}: prose, so it was tokenised as the references were (the {rule} rule)")
+        lines += [f"{name}: {NOTES[fault]}: {count:,}" for fault, count in counts.items() if count]
+        if one["protocol"] == "benchmark" and counts["missing_scenes"] + counts["empty_scenes"]:
+            lines.append(
+                f"{name}: the online benchmark gives no score to a file with a missing or empty scene"
+            )
+        if one.get("matched@0.25") == 0:
+            lines.append(f"{name}: no box fits a described object. Are they in the aligned scan, in metres?")
+    print(*map(printable, dict.fromkeys(lines)), sep="\n")

@@ -1,4 +1,4 @@
-"""Any model's predictions: the online benchmark's submission, and Scan2Cap's `pred_val.json`."""
+"""Any model's predictions: the online benchmark's submission, and captions by object (`pred_val.json`)."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from densecap3d.formats.limits import (
     MAX_OBJECTS,
     MAX_TEXT_BYTES,
     check_count,
+    check_size,
 )
 from densecap3d.formats.textfiles import read_text
 from densecap3d.structures.classes import CLASSES
@@ -30,12 +31,19 @@ from densecap3d.structures.scan import ObjectKey
 CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in ((1, 1), (1, -1), (-1, -1), (-1, 1))])
 SHAPES = {"box": CORNERS.shape, "sem_prob": (len(CLASSES),), "obj_prob": (2,)}
 SLACK = 0.01  # metres by which a corner may miss its axis-aligned box
-_OBJECT_KEY = re.compile(r"\s*([^|]*[^|\s])\s*\|\s*([0-9]{1,10})\s*\|")
+_OBJECT_KEY = re.compile(r"\s*([^|]*[^|\s])\s*\|\s*([0-9]{1,10})\s*(\||$)")
+# For a scan without boxes: a 1 cm cube at the origin, with no words, no class and no confidence.
+PLACEHOLDER = {
+    "caption": "sos eos",
+    "box": (CORNERS * 0.005).tolist(),
+    "sem_prob": [0.0] * len(CLASSES),
+    "obj_prob": [1.0, 0.0],
+}
 
 
 @dataclass(frozen=True)
-class Submission:
-    """Captioned boxes by scene. All are kept, and their centres stand in for the query positions."""
+class CaptionedBoxes:
+    """A submission's boxes by scene. All are kept, and their centres stand in for the query positions."""
 
     scenes: dict[str, Proposals]
     unknown_fields: set[str]  # names in the entries that the benchmark does not define
@@ -46,11 +54,17 @@ class MatchedCaptions:
     """Captions that another evaluator has matched to objects, without markers. A miss is empty."""
 
     captions: dict[ObjectKey, str]
-    stray_keys: int  # keys not of the form scan|object id|name
+    stray_keys: int  # keys of another form than the file's own
 
 
-def read_predictions(path: Path) -> Submission | MatchedCaptions:
-    """Read a submission or a `pred_val.json`, plain or zipped. Captions may come with or without markers."""
+def read_predictions(path: Path, *, verbatim: bool = False) -> CaptionedBoxes | MatchedCaptions:
+    """Read a submission or a `pred_val.json`, plain or zipped. Captions may come with or without markers.
+
+    Args:
+        path: The file.
+        verbatim: Read a submission as the online benchmark does: captions keep their markers, or their lack
+            of them, and corners must come in its order.
+    """
     text = _unzip(path) if path.suffix.lower() == ".zip" else read_text(path)
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
@@ -61,14 +75,14 @@ def read_predictions(path: Path) -> Submission | MatchedCaptions:
     if any("|" in key for key in content):
         return _matched_captions(path, content)
     scenes = {
-        scene_id: scene_proposals(entries, f"{path}, {scene_id!r:.80}")
+        scene_id: scene_proposals(entries, f"{path}, {scene_id!r:.80}", verbatim)
         for scene_id, entries in content.items()
     }
     fields = {name for entries in content.values() for entry in entries for name in entry}
-    return Submission(scenes, fields - {"caption", *SHAPES})
+    return CaptionedBoxes(scenes, fields - {"caption", *SHAPES})
 
 
-def scene_proposals(entries: object, where: str = "") -> Proposals:
+def scene_proposals(entries: object, where: str = "", verbatim: bool = False) -> Proposals:
     """One scene's list of entries, which may be empty, in float64. Errors start with `where`."""
     if not isinstance(entries, list):
         raise InputError(f"{where}: expected a list of boxes")
@@ -79,7 +93,8 @@ def scene_proposals(entries: object, where: str = "") -> Proposals:
         place = f"{where}, box {row + 1}"
         if not isinstance(entry, dict):
             raise InputError(f"{place}: expected a record with caption, {', '.join(SHAPES)}")
-        captions.append(_words(place, entry.get("caption")))
+        words = _words(place, entry.get("caption"))
+        captions.append(entry["caption"] if verbatim else words)
         for name, array in arrays.items():
             array[row] = _numbers(place, name, entry.get(name))
     corners = arrays["box"]
@@ -87,26 +102,45 @@ def scene_proposals(entries: object, where: str = "") -> Proposals:
     turned = (np.minimum(corners - low[:, None], high[:, None] - corners) > SLACK).any((1, 2))
     if turned.any():
         raise InputError(f"{where}, box {turned.argmax() + 1}: not the corners of an axis-aligned box")
+    if verbatim:  # the benchmark takes a box's volume from three of its edges
+        edges = np.abs(corners[:, [0, 1, 0]] - corners[:, [1, 2, 4]]).sum(1)
+        if (shuffled := (np.abs(edges - (high - low)) > 4 * SLACK).any(1)).any():
+            raise InputError(
+                f"{where}, box {shuffled.argmax() + 1}: the benchmark would misjudge its volume. List the "
+                "corners around the top or bottom face, and then in the same order around the other"
+            )
     center, size = torch.from_numpy((low + high) / 2), torch.from_numpy(high - low)
     objectness, class_prob = torch.from_numpy(arrays["obj_prob"][:, 1]), torch.from_numpy(arrays["sem_prob"])
     every = torch.ones(len(entries), dtype=torch.bool)
     return Proposals(center, size, objectness, class_prob, center, every, every, captions)
 
 
-def write_submission(path: Path, scenes: Mapping[str, Proposals]) -> None:
-    """Write the kept proposals and their captions as the online benchmark's zip."""
-    content = {scene_id: _entries(scenes[scene_id]) for scene_id in sorted(scenes)}
+def write_submission(path: Path, scenes: Mapping[str, Proposals], cut: float = 0.0) -> None:
+    """Write the kept proposals and their captions as the online benchmark's zip.
+
+    An empty list would crash the benchmark's scorer. So a scan keeps its most confident box whatever the cut,
+    and a scan without any gets `PLACEHOLDER`.
+
+    Args:
+        path: The zip.
+        scenes: Each scan's proposals, over the benchmark's 18 classes.
+        cut: The lowest objectness to write; see `densecap3d.metrics.choose_cut`.
+    """
+    if other := {scene.class_prob.shape[1] for scene in scenes.values()} - {len(CLASSES)}:
+        raise InputError(f"{path}: the benchmark has {len(CLASSES)} classes, but the model has {other.pop()}")
+    content = {scene_id: _entries(scenes[scene_id], cut) or [PLACEHOLDER] for scene_id in sorted(scenes)}
     with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("pred.json", json.dumps(content, allow_nan=False))
 
 
-def _entries(proposals: Proposals) -> list[dict[str, Any]]:
+def _entries(proposals: Proposals, cut: float) -> list[dict[str, Any]]:
     center, size, objectness, class_prob = (
         values[proposals.kept].double().numpy()
         for values in (proposals.center, proposals.size, proposals.objectness, proposals.class_prob)
     )
     corners = center[:, None] + CORNERS * size[:, None] / 2
     columns = proposals.captions, corners.tolist(), class_prob.tolist(), objectness.tolist()
+    best = objectness.argmax() if len(objectness) else None
     return [
         {
             "caption": f"sos {words} eos" if words else "sos eos",
@@ -114,18 +148,25 @@ def _entries(proposals: Proposals) -> list[dict[str, Any]]:
             "sem_prob": classes,
             "obj_prob": [1 - p, p],
         }
-        for words, box, classes, p in zip(*columns, strict=True)
+        for row, (words, box, classes, p) in enumerate(zip(*columns, strict=True))
+        if p >= cut or row == best
     ]
 
 
 def _unzip(path: Path) -> str:
+    check_size(path, MAX_TEXT_BYTES)
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if PurePosixPath(name).match("[!.]*.json")]
-            if len(members) != 1:
-                raise InputError(f"{path}: must hold one pred.json, but holds {len(members)} JSON files")
-            check_count(path, archive.getinfo(members[0]).file_size, MAX_TEXT_BYTES, "bytes when unpacked")
-            return zipfile.Path(archive, members[0]).read_text(encoding="utf-8-sig")
+            names = [name for name in archive.namelist() if PurePosixPath(name).match("[!.]*.json")]
+            if len(names) != 1:
+                raise InputError(f"{path}: must hold one pred.json, but holds {len(names)} JSON files")
+            member = archive.getinfo(names[0])
+            check_count(path, member.file_size, MAX_TEXT_BYTES, "bytes when unpacked")
+            # The stated size may be false. Only these two methods stop unpacking at a size that we give.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError(f"{path}: not packed with zip's usual method, deflate; give the JSON file")
+            with archive.open(member) as file:
+                return file.read(member.file_size).decode("utf-8-sig")
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: not a readable zip of UTF-8 text ({error})") from None
 
@@ -139,21 +180,22 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _matched_captions(path: Path, content: dict[str, Any]) -> MatchedCaptions:
+    keys = [match for key in content if (match := _OBJECT_KEY.match(key))]
+    # Beside keys that end in a name, Scan2Cap leaves some without one, which are not those of objects.
+    keys = [match for match in keys if match[3]] or keys
+    if not keys:
+        raise InputError(f"{path}: no key has the form scan|object id or scan|object id|name")
     captions: dict[ObjectKey, str] = {}
-    stray = 0
-    for key, value in content.items():
-        if not (match := _OBJECT_KEY.match(key)):
-            stray += 1
-            continue
-        where, texts = f"{path}, key {key!r:.80}", value if isinstance(value, list) else [value]
+    for match in keys:
+        where, value = f"{path}, key {match.string!r:.80}", content[match.string]
+        value = value.get("pred") if isinstance(value, dict) else value
+        texts = value if isinstance(value, list) else [value]
         if len(texts) > 1:
             raise InputError(f"{where}: {len(texts)} captions, but an object is scored on one")
         words = _words(where, texts[0]) if texts else ""
         if captions.setdefault((match[1], int(match[2])), words) != words:
             raise InputError(f"{where}: another key gives this object a different caption")
-    if not captions:
-        raise InputError(f"{path}: no key has the form scan|object id|name")
-    return MatchedCaptions(captions, stray)
+    return MatchedCaptions(captions, len(content) - len(keys))
 
 
 def _words(where: str, caption: object) -> str:

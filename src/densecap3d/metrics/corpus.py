@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain, count
 from typing import TypeVar
 
@@ -34,13 +35,14 @@ class Corpus:
 
     def __init__(self, references: Sequence[Sequence[str]]) -> None:
         ids: dict[str, int] = defaultdict(count(PAD + 1).__next__)
-        self.ngrams = NgramIndex([_encode(texts, None, ids) for texts in references])
+        self._references = [_encode(texts, None, ids) for texts in references]
+        self.ngrams = NgramIndex(self._references)
         self.subsequences = SubsequenceIndex([_encode(texts, " ", ids) for texts in references])
         self.ids = dict(ids)
 
     def tally(self, candidates: Sequence[str]) -> Tensor:
         """(D, 14): a row of the columns above for one candidate per object."""
-        ids = defaultdict(count(PAD + 1 + len(self.ids)).__next__, self.ids)
+        ids = self._open_ids()
         tally = torch.ones(len(candidates), POOLED + BLEU_STATISTICS, dtype=torch.float64)
         for tokens, objects in _batches(_encode(candidates, None, ids), self.subsequences.width):
             matches = self.ngrams(tokens, objects)
@@ -54,6 +56,27 @@ class Corpus:
     def score(self, candidates: Sequence[str]) -> dict[str, float]:
         """CIDEr-D, BLEU-4 and ROUGE-L x 100 of one candidate per object."""
         return {name: float(score) for name, score in tally_scores(self.tally(candidates).sum(0)).items()}
+
+    def cider(self, candidates: Sequence[str], objects: Sequence[int]) -> np.ndarray:
+        """(N,) CIDEr-D, from 0 to 10, of any number of candidates, each for the object in that row."""
+        return self._cider(_encode(candidates, None, self._open_ids()), torch.tensor(objects))
+
+    @cached_property
+    def attainable_cider(self) -> np.ndarray:
+        """(D,) the CIDEr-D, from 0 to 10, that each object would get with the best of its own references."""
+        counts = torch.tensor(list(map(len, self._references)))
+        scores = self._cider(list(chain(*self._references)), torch.repeat_interleave(counts))
+        return np.maximum.reduceat(scores, (counts.cumsum(0) - counts).numpy())
+
+    def _cider(self, sentences: list[list[int]], objects: Tensor) -> np.ndarray:
+        scores = np.zeros(len(sentences))
+        for tokens, rows in _batches(sentences, self.subsequences.width):
+            scores[rows.numpy()] = cider(self.ngrams(tokens, objects[rows])).numpy()
+        return scores
+
+    def _open_ids(self) -> dict[str, int]:
+        """The references' word ids, and a new one for any other word."""
+        return defaultdict(count(PAD + 1 + len(self.ids)).__next__, self.ids)
 
 
 def tally_scores(tally: Tensor, pooled: bool = True) -> dict[str, Tensor]:
@@ -98,7 +121,7 @@ def _encode(texts: Sequence[str], separator: str | None, ids: dict[str, int]) ->
 def _batches(sentences: list[list[int]], references: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Padded sentences of similar length, with their rows, so that a long one does not pad all others."""
     length = np.fromiter(map(len, sentences), np.int64)
-    check_count("a candidate", length.max() - 2, MAX_CAPTION_TOKENS, "tokens between its markers")
+    check_count("a candidate", length.max(initial=0) - 2, MAX_CAPTION_TOKENS, "tokens between its markers")
     words = np.fromiter(chain(*sentences, [PAD]), np.int64)
     start, band = length.cumsum() - length, length // 6
     for alike in (np.flatnonzero(band == value) for value in np.unique(band)):

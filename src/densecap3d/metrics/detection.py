@@ -21,24 +21,28 @@ class RankedBoxes(NamedTuple):
     truths: np.ndarray  # (sizes, classes) how many true boxes the scene has
 
 
+def size_groups(edges: np.ndarray) -> np.ndarray:
+    """(Q,) the index in `SIZES` of boxes with (Q, 3) edges."""
+    return np.digitize(edges.prod(1), VOLUMES).astype(np.int8)
+
+
 def rank_boxes(iou: np.ndarray, confidence: np.ndarray, edges: np.ndarray, objects: Objects) -> RankedBoxes:
     """Judge boxes by their (Q, K) overlap with the true ones, (Q, classes) scores and (Q, 3) edges.
 
     Under each class a box claims the true box that it overlaps most, and the most confident claim is correct.
     """
-    own_size, true_size = (np.digitize(one.prod(1), VOLUMES).astype(np.int8) for one in (edges, objects.size))
+    own_size, true_size = size_groups(edges), size_groups(objects.size)
     correct = np.zeros((len(THRESHOLDS), *confidence.shape), bool)
     size = np.broadcast_to(own_size[:, None], correct.shape).copy()
-    for index in np.unique(objects.label):
-        order = np.argsort(-confidence[:, index], kind="stable")
-        members = objects.label == index
-        overlap = iou[order][:, members]
-        claim, best = overlap.argmax(1), overlap.max(1)
-        for level, threshold in enumerate(THRESHOLDS):
-            close = best > threshold
-            claimed, first = np.unique(claim[close], return_index=True)
-            winners = level, order[close][first], index
-            correct[winners], size[winners] = True, true_size[members][claimed]
+    claims = np.zeros(iou.shape, bool)
+    for index in set(objects.label.tolist()):
+        members = np.flatnonzero(objects.label == index)
+        claims[np.arange(len(iou)), members[iou[:, members].argmax(1)]] = True
+    for level, threshold in enumerate(THRESHOLDS) if len(iou) else ():
+        close = claims & (iou > threshold)
+        best, found = np.where(close, confidence[:, objects.label], -1).argmax(0), close.any(0)
+        winners = level, best[found], objects.label[found]
+        correct[winners], size[winners] = True, true_size[found]
     truths = np.zeros((len(SIZES), confidence.shape[1]), np.int64)
     np.add.at(truths, (true_size, objects.label), 1)
     return RankedBoxes(confidence, correct, size, truths)
