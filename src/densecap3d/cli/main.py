@@ -17,6 +17,7 @@ COMMANDS = {
     "prepare": ("trainer", "check the data and build its cache"),
     "describe": ("describe", "box and caption the objects of your own scans"),
     "score": ("score", "score any model's predictions"),
+    "compare": ("compare", "put runs or result files in one table"),
     "synth": ("synth", "generate furnished rooms with captions"),
     "import-weights": ("import_weights", "turn a published checkpoint into ours"),
     "doctor": ("doctor", "try each device, back end and runtime"),

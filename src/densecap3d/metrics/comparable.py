@@ -1,0 +1,179 @@
+"""Stored results: which may share a table, and which are seeds of one config."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from densecap3d.formats.evidence import evidence_path, read_evidence
+from densecap3d.formats.results import flatten, read_results
+from densecap3d.metrics.benchmark import f1
+from densecap3d.structures.errors import InputError
+
+# What a result says about how it came about; and of that, what changes no score or is stated elsewhere in it.
+SETTINGS = ("config", "changes", "decoding", "beams", "precision", "checkpoint.phase", "data.fingerprint")
+IDLE_SETTINGS = re.compile(
+    r"""(config|changes)\.(seed_everything | ckpt_path | saving | wandb
+    | data\.(scans|annotations|cache|multiview|tokens|workers|eval_batch_size|predict_split)
+    | evaluation\.(protocol|beams|decoding|meteor|blind_control|examples)
+    | trainer\.(default_root_dir|accelerator|logger|profiler|log_every_n_steps|num_sanity_val_steps)
+    | trainer\.(enable_\w+|max_epochs|max_steps|max_time))\b""",
+    re.VERBOSE,
+)
+BOXES = {
+    "detected": "detected boxes",
+    "truth": "true boxes",
+    "file": "boxes from a file",
+    "matched": "captions that came matched to objects",
+}
+
+
+class Result:
+    """A run's `results.json`, or what `score --out` wrote.
+
+    Args:
+        path: The file, or the run's folder.
+        phase: Take the best scores of this phase, instead of the last one's.
+    """
+
+    def __init__(self, path: Path | str, phase: str | None = None) -> None:
+        self.path = Path(path, "results.json") if Path(path).is_dir() else Path(path)
+        content = read_results(self.path)
+        if not content["finished"]:
+            raise InputError(f"{self.path}: this run was stopped before its end; resume it, or leave it out")
+        self._per_object, phases = content.pop("per_object", None), content.pop("phases", {})
+        self.values = flatten(content | (phases[phase] if phase else {}))
+        if not isinstance(self.values.get("protocol"), str):
+            raise InputError(f"{self.path}: holds no scores")
+        self.values.setdefault("boxes", "matched" if "matched" in content else "detected")
+        if self.values.get("tokens") == "given" and str(content.get("annotations")).endswith(".json"):
+            del self.values["tokens"]  # ScanRefer's, which a run gets under either setting
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """All that may have changed the scores, except for the seed. Results of `score` have none."""
+        return {
+            name.removeprefix("config."): _spell(name, value)
+            for name, value in self.values.items()
+            if (name in SETTINGS or name.partition(".")[0] in SETTINGS) and not IDLE_SETTINGS.match(name)
+            if value or name != "changes"
+        }
+
+    def number(self, name: str) -> float | None:
+        """The number under a dotted name, if there is one."""
+        return value if isinstance(value := self.values.get(name), int | float) else None
+
+    def by_scene(self, score: str) -> dict[str, np.ndarray] | None:
+        """Per scene: the sum of its sentence scores, its objects and its predictions, as means over seeds.
+
+        None unless the sentence scores are at hand and add up to the result's own `score`.
+        """
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        seen = set()
+        for seed, scene_id, predictions, sentence in self._sentences(score.replace("_f1", "")):
+            own = sums[scene_id]
+            own[0] += sentence
+            own[1] += 1
+            if (seed, scene_id) not in seen:
+                seen.add((seed, scene_id))
+                own[2] += predictions or 0
+        scenes = {scene_id: np.array(own) * len(sums) / len(seen) for scene_id, own in sums.items()}
+        if not scenes or (stated := self.number(score)) is None:
+            return None
+        return scenes if abs(pool(score, np.sum(list(scenes.values()), 0)) - stated) < 1e-3 else None
+
+    def _sentences(self, score: str) -> list[tuple[int, str, int | None, float]]:
+        """Each object's seed, scene, number of predictions in that scene, and sentence score."""
+        if self._per_object is None:
+            rows = read_evidence(path) if (path := evidence_path(self.path)).exists() else ()
+            return [(r.seed, r.scene_id, r.predictions, r.scores[score]) for r in rows if score in r.scores]
+        name, _, threshold = score.partition("@")
+        try:
+            return [
+                (0, row["scene_id"], row.get("predictions"), float(row[name]))
+                for row in self._per_object
+                if name in row and str(row.get("threshold", "")) == threshold
+            ]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.path}: per_object is damaged ({error!r})") from None
+
+
+def group_seeds(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """The rows of a table, by name. Runs share one if their settings are equal and their seeds are not."""
+    places = [Path(os.path.abspath(result.path)) for result in results]  # noqa: PTH100 (links keep their names)
+    if len({place.resolve() for place in places}) < len(places):
+        raise InputError("a result is given twice")
+    places = [place.parent if place.name == "results.json" else place for place in places]
+    root = os.path.commonpath([place.parent for place in places])
+    names = {result: str(place.relative_to(root)) for result, place in zip(results, places, strict=True)}
+    configs = defaultdict(list)
+    for result in results:
+        configs[frozenset(result.settings.items())].append(result)
+    rows = []
+    for alike in configs.values():
+        seeds = {result.number("seed") for result in alike} - {None}
+        rows += [alike] if len(seeds) == len(alike) else [[result] for result in alike]
+    rows.sort(key=lambda row: results.index(row[0]))
+    return {", ".join(names[result] for result in row): row for row in rows}
+
+
+def common_ground(results: Sequence[Result]) -> tuple[str, list[Result]]:
+    """What all results were scored on, as a sentence; and those whose data could not be checked in full.
+
+    Results that differ in it raise an `InputError`.
+    """
+
+    def require_same(what: str, *names: str, remedy: str = "") -> None:
+        known = [(one.path, one.values[name]) for one in results for name in names if name in one.values]
+        for path, value in known:
+            if value != known[0][1]:
+                raise InputError(
+                    f"a table cannot mix {what}: {known[0][0]} has {known[0][1]!r:.80}, "
+                    f"and {path} has {value!r:.80}{remedy}"
+                )
+
+    def differ(*names: str) -> bool:
+        known = [one.values for one in results if names[0] in one.values]
+        return len({repr([values.get(name) for name in names]) for values in known}) > 1
+
+    require_same("protocols", "protocol")
+    require_same("kinds of boxes", "boxes")
+    require_same("data sets, and the numbers of scenes differ", "scenes")
+    require_same("data sets, and the numbers of described objects differ", "objects")
+    # A run without `data_fingerprint` has only that of all it read, which differs from `fit` to `validate`.
+    checked = {one.values.get("data.fingerprint", "") for one in results if "data_fingerprint" in one.values}
+    read = {
+        one: one.values.get("data.fingerprint") for one in results if "data_fingerprint" not in one.values
+    }
+    unsure = [one for one in read if read[one] not in (checked or {read[results[0]]})]
+    remedy = f". If the data is the same, `validate` {unsure[0].path.parent} again" if unsure else ""
+    if unsure or differ("data_fingerprint"):  # on ScanRefer, both settings give the same tokens
+        require_same("tokenisations", "tokens", "data.tokens", remedy=remedy)
+    require_same("data sets, and the references or true boxes differ", "data_fingerprint")
+    if unsure and differ("config.data.scans", "config.data.annotations"):
+        require_same("data sets", "data.fingerprint", remedy=remedy)
+
+    first = results[0]
+    counts = [f"{int(count):,} {name}" for name in ("scenes", "objects") if (count := first.number(name))]
+    boxes = BOXES.get(str(first.values["boxes"]), "other boxes")
+    return ", ".join([f"Protocol {first.values['protocol']}", boxes, *counts]) + ".", unsure
+
+
+def pool(score: str, sums: np.ndarray) -> np.ndarray:
+    """The score, from (..., 3) sums of sentence scores, of objects and of predictions."""
+    total, objects, predictions = sums.T
+    return f1(total, objects, predictions) if "_f1" in score else total / objects
+
+
+def _spell(name: str, value: object) -> str:
+    """A setting as text, in which 5.0 is 5."""
+    if isinstance(value, list):
+        return f"[{', '.join(_spell(name, item) for item in value)}]"
+    if isinstance(value, str):
+        return value[:8] if name == "data.fingerprint" else value
+    return json.dumps(value, ensure_ascii=False).removesuffix(".0")
