@@ -4,10 +4,16 @@ Finished runs are kept and stopped ones resume. Further arguments go to every `f
 """
 
 import argparse
-import json
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
+
+from benchmarks.tables import tables
+
+from densecap3d.formats.results import read_results
+from densecap3d.formats.tables import to_markdown
+from densecap3d.metrics.comparable import Result
 
 SCORES = ("cider@0.5", "bleu4@0.5", "meteor@0.5", "rouge@0.5")
 INPUTS = {
@@ -78,7 +84,8 @@ def main() -> None:
     if not (given.scanrefer or given.nr3d):
         parser.error("give --scanrefer, --nr3d or both")
 
-    lines = ["Config | Input | Captions | Phase | " + " | ".join(SCORES), " | ".join(["---"] * 8)]
+    rows: dict[str, dict[str, list[Result]]] = defaultdict(dict)
+    papers = {}
     for (config, inputs, captions), phases in PUBLISHED.items():
         annotations = getattr(given, captions)
         if not annotations or given.only not in config or (inputs == "multiview" and not given.multiview):
@@ -90,15 +97,13 @@ def main() -> None:
         detector = fit(root / "detector", [*args, "--schedule.mle.epochs=0", "--schedule.scst.epochs=0"])
         start = f"--model.init_from={detector / 'checkpoints/best-detect.ckpt'}"
         run = fit(root / captions, [*args, start, "--schedule.detect.epochs=0"])
-        results = json.loads((run / "results.json").read_text())["phases"]
-        for phase, published in phases.items():
-            ours = (results.get(phase, {}).get(name) for name in SCORES)
-            cells = [
-                f"{'n/a' if a is None else round(a, 2)} ({b:.2f})"
-                for a, b in zip(ours, published, strict=True)
-            ]
-            lines.append(" | ".join([config, inputs, captions, phase, *cells]))
-    print("\nOurs, and in brackets the papers':\n", *(f"| {line} |" for line in lines), sep="\n")
+        for phase in filter(read_results(run / "results.json")["phases"].__contains__, phases):
+            name = f"{config}, {inputs}, {captions}, {phase}"
+            rows[captions][name] = [Result(run, phase)]
+            papers[name] = " / ".join(f"{score:.2f}" for score in phases[phase])
+    for table in (table for own in rows.values() for table in tables(own, SCORES)):
+        table.columns["Published C / B-4 / M / R"] = [papers[name] for name in table.columns["Run"]]
+        print(f"\n{to_markdown(table)}")
 
 
 if __name__ == "__main__":

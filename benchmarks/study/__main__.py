@@ -10,19 +10,28 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.study.rows import ABLATIONS, INGREDIENTS, PLANS, ROOMS, Row
-from benchmarks.study.runs import run
-from benchmarks.study.tables import BY_SIZE, CIDER, MAP, SECONDS, STATEMENTS, STEPS, table
+from benchmarks.study.runs import JUDGED, run
+from benchmarks.tables import tables
 
 from densecap3d.data.rooms.truth import TRUTH
 from densecap3d.data.rooms.write import write_rooms
+from densecap3d.formats.tables import to_markdown
+from densecap3d.metrics.comparable import Result
+from densecap3d.metrics.detection import SIZES
 
 PARTS = {"train": (1000, 0), "test": (2000, 1234)}  # rooms and seed; an eighth of each is held out
 PLAN_POINTS = 8000  # both parts have all floor plans: the seed changes only colours and points
+BY_SIZE = [f"size_ap.ap@0.5.{size}" for size in SIZES]
+STATEMENTS = ["statements.class.true", "statements.color.true"] + [
+    f"statements.{kind}.{figure}"
+    for kind in ("near", "far", "side")
+    for figure in ("true", "chance", "count")
+]
 TABLES = {
-    "ablations": (ABLATIONS, SECONDS | CIDER | MAP | STATEMENTS),
-    "rooms": (ROOMS, STEPS | SECONDS | CIDER | MAP | BY_SIZE),
-    "plans": (PLANS, STEPS | SECONDS | CIDER | MAP | BY_SIZE),
-    "ingredients": (INGREDIENTS, SECONDS | MAP | BY_SIZE),
+    "ablations": (ABLATIONS, ["cider@0.5", "map@0.5", *STATEMENTS, "seconds"]),
+    "rooms": (ROOMS, ["cider@0.5", "map@0.5", *BY_SIZE, "steps", "seconds"]),
+    "plans": (PLANS, ["cider@0.5", "map@0.5", *BY_SIZE, "steps", "seconds"]),
+    "ingredients": (INGREDIENTS, ["map@0.5", *BY_SIZE, "seconds"]),
 }
 
 
@@ -53,6 +62,15 @@ def train(rows: list[Row], args: argparse.Namespace) -> None:
             job.result()
 
 
+def section(name: str, out: Path, seeds: int) -> str:
+    """One of `TABLES` as Markdown."""
+    rows, scores = TABLES[name]
+    results = {row.name: [Result(row.folder(out, seed) / JUDGED) for seed in range(seeds)] for row in rows}
+    return "\n".join(
+        [f"## {name}\n", *(to_markdown(one._replace(digits=1)) for one in tables(results, scores))]
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("study"))
@@ -69,7 +87,7 @@ def main() -> None:
         parser.error("the real floor plans need both --layouts and --captions")
     write_data(args.out, kinds, args.layouts)
     train(rows, args)
-    text = "\n".join(f"## {name}\n\n{table(*TABLES[name], args.out, range(args.seeds))}" for name in names)
+    text = "\n".join(section(name, args.out, args.seeds) for name in names)
     (args.out / "table.md").write_text(text, encoding="utf-8")
     print(text)
 

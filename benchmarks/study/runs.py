@@ -13,6 +13,7 @@ from benchmarks.study.rows import Row
 from densecap3d.cli.configs import expand
 from densecap3d.cli.trainer import CLI, parse
 from densecap3d.data.rooms.truth import chance, check, read_truth
+from densecap3d.formats.evidence import evidence_path, write_evidence
 from densecap3d.formats.results import write_results
 from densecap3d.metrics import Report
 
@@ -57,6 +58,7 @@ def run(row: Row, seed: int, out: Path, captions: Path | None) -> None:
     cost = {"steps": steps, "seconds": None if resume else time.process_time() - start}
     report = launch("validate", "test", f"--ckpt_path={best(row)}").config_init["evaluation"].report
     statements = judge(report, out / row.data / "test") if row.data == "rooms" else {}
+    write_evidence(evidence_path(folder / JUDGED), report.evidence)
     write_results(folder / JUDGED, report.to_json() | cost | {"statements": statements})
     print(f"{row.data}, {row.name}, seed {seed} is done", flush=True)
 
