@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -130,7 +131,7 @@ class Graphs(Callback):
         self.compiled: Counter[tuple[str, int]] = Counter()
         self.run: Counter[str] = Counter()
         self.backend = f"counted_{id(self)}"
-        register_backend(self._compile, self.backend)
+        register_backend(partial(self._compile), self.backend)
 
     def _compile(self, graph: Any, inputs: Any) -> Any:
         self.compiled[self.place] += 1

@@ -227,7 +227,7 @@ def test_true_boxes_give_matched_captions_their_classes(score):
         ((*BOXED, "--out", f"boxes/{VAL[0]}_aligned_bbox.npy"), "a file of a scan"),
         ((*BOXED, "--out", "boxes"), "not a file"),
         ((*BOXED, "--annotations", "scanrefer/ScanRefer_filtered_train.json"), "none of its scenes"),
-        ((*BOXED, "--scans", "few.npz"), "few.npz: expected"),
+        ((*BOXED, "--scans", "few.npz"), "few.npz: lacks"),
     ],
 )
 def test_mistakes_end_with_one_message(score, capsys, args, message):

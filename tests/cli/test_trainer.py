@@ -39,7 +39,14 @@ def trained(rooms, tmp_path_factory):
 def test_a_run_has_its_files_and_says_how_it_was_made(trained):
     names = {str(path.relative_to(trained)) for path in trained.rglob("[!.]*.*")}
     checkpoints = {f"checkpoints/{name}.ckpt" for name in ("last", "best-detect", "best-mle", "best-scst")}
-    assert names == {"config.yaml", "metrics.csv", "results.json", *checkpoints}
+    assert names == {
+        "config.yaml",
+        "metrics.csv",
+        "results.json",
+        "results.evidence.csv",
+        "latest.evidence.csv",
+        *checkpoints,
+    }
     report = results(trained)
     assert report.keys() >= {*SCORES, "versions", "last"}
     assert (report["protocol"], report["seed"], report["data"]["tokens"]) == ("vote2cap", 0, "utterance")

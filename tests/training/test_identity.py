@@ -92,7 +92,7 @@ def test_the_checkpoint_alone_restores_the_trainers_recipe(rooms, tmp_path):
     main(resume(folder))
     torch.testing.assert_close(weights(folder), weights(unbroken), rtol=0, atol=0)
     assert yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["accumulate_grad_batches"] == 2
-    assert results(folder)["changes"] == []
+    assert results(folder)["changes"] == {}
 
 
 def test_a_finished_run_takes_no_change_that_would_not_run(stopped, capsys):
@@ -162,6 +162,7 @@ OTHER_VALUES = {
     "evaluation.protocol": "strict",
     "evaluation.boxes": "truth",
     "evaluation.decoding": "greedy",
+    "evaluation.cut": 0.5,
     "compile.backend": "eager",
     **{"width": 20, "heads": 1, "sample": "tokens", "sizes": "log", "context": "knn", "token_widths": [4]},
     **{"encoder_radii": [1, 2], "tokens": "given", "predict_split": "val", "multiview": "x.hdf5", "beams": 3},
@@ -242,7 +243,7 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
     del accepted["schedule.scst.optimizer"]  # which cannot go with `decoupled: false`
     main(resume(stopped, *(f"--{name}={json.dumps(value)}" for name, value in accepted.items())))
     report = results(stopped)
-    recorded = {change["setting"]: change for change in report["changes"]}
+    recorded = {name: change for name, (change,) in report["changes"].items()}
     for name, value in accepted.items():
         if isinstance(value, dict) or name in ("trainer.callbacks", "model.detection_loss"):
             assert any(setting.startswith(name) for setting in recorded), name

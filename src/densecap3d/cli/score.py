@@ -2,17 +2,13 @@
 
 import argparse
 import re
-import zipfile
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
 from densecap3d.cli.outputs import check_output
 from densecap3d.formats.annotations import AnnotationFile, annotation_files, read_annotation_file, references
-from densecap3d.formats.arrays import objects_from_boxes
 from densecap3d.formats.evidence import evidence_path, write_evidence
 from densecap3d.formats.layout import find_side_file, read_split_list
 from densecap3d.formats.predictions import CaptionedBoxes, read_predictions
@@ -66,7 +62,7 @@ def run(command: str, args: list[str]) -> None:
         for path, predictions in zip(paths, files, strict=True):
             if _scenes(predictions).isdisjoint(scene_ids):
                 raise InputError(f"{path}: none of its scenes is among those to score from {source}")
-        truth = _true_boxes(options.scans, scene_ids) if options.scans else {}
+        truth = read_objects(options.scans, scene_ids) if options.scans else {}
         reports, records = zip(
             *(_evaluate(*file, evaluator, annotated, truth) for file in zip(paths, files, strict=True)),
             strict=True,
@@ -138,16 +134,6 @@ def _implied_split(source: Path, scans: Path | None, annotated: set[str], predic
             "so it may hold more than one split. Name the scans to score with --split scannetv2_val.txt"
         )
     return annotated
-
-
-def _true_boxes(path: Path, scene_ids: list[str]) -> dict[str, Objects]:
-    if path.suffix != ".npz":
-        return read_objects(path, scene_ids)
-    try:
-        with np.load(path) as archive:
-            return {name: objects_from_boxes(np.asarray_chkfinite(archive[name])) for name in scene_ids}
-    except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: expected a (K, 8) array of boxes for each scan ({error})") from None
 
 
 def _evaluate(

@@ -18,9 +18,9 @@ from densecap3d.structures.errors import InputError
 # What a result says about how it came about; and of that, what changes no score or is stated elsewhere in it.
 SETTINGS = ("config", "changes", "decoding", "beams", "precision", "checkpoint.phase", "data.fingerprint")
 IDLE_SETTINGS = re.compile(
-    r"""(config|changes)\.(seed_everything | ckpt_path | saving | wandb
+    r"""(config|changes)\.(seed_everything | ckpt_path | saving | wandb | compile
     | data\.(scans|annotations|cache|multiview|tokens|workers|eval_batch_size|predict_split)
-    | evaluation\.(protocol|beams|decoding|meteor|blind_control|examples)
+    | evaluation\.(protocol|beams|decoding|meteor|blind_control|examples|cut)
     | trainer\.(default_root_dir|accelerator|logger|profiler|log_every_n_steps|num_sanity_val_steps)
     | trainer\.(enable_\w+|max_epochs|max_steps|max_time))\b""",
     re.VERBOSE,

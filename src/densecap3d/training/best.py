@@ -29,6 +29,7 @@ class BestWeights:
         progress.last = results | {"checkpoint": self.origin("the latest validated weights")}
         if (results.get(score) or 0) >= (progress.best.get(progress.phase, {}).get(score) or 0):
             self.keep(results, f"the highest {score} on the validation scans")
+            self.schedule.trainer.evaluation.write_evidence("results")
 
     def keep(self, results: dict[str, Any], chosen_by: str) -> None:
         """Take the present weights as the phase's best."""

@@ -1,6 +1,7 @@
 """The callback that scores validation scans."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +10,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from rich.console import Console
 from rich.text import Text
 
+from densecap3d.formats.evidence import ObjectEvidence, evidence_path, write_evidence
 from densecap3d.metrics import THRESHOLDS, Evaluator, Protocol, Report, SceneResult, summarise_seeds
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.structures.batch import Batch
-from densecap3d.structures.errors import InputError, require_positive
+from densecap3d.structures.errors import InputError, require_positive, require_shares
 from densecap3d.training.callback import RunCallback
 from densecap3d.training.given import GivenBoxes
 from densecap3d.viz.tables import print_scores
@@ -31,6 +33,7 @@ class Evaluation(RunCallback):
         blind_control: Also score the same boxes with the commonest training caption of their predicted class.
         examples: How many captions to print at the end, beside a reference each.
         boxes: Caption these in place of the detector's: the true boxes, or those of a submission file.
+        cut: `predict` leaves out boxes under this objectness; by default the best on the validation scans.
     """
 
     def __init__(
@@ -41,18 +44,29 @@ class Evaluation(RunCallback):
         blind_control: bool = False,
         examples: int = 0,
         boxes: Literal["truth"] | Path | None = None,
+        cut: float | None = None,
     ) -> None:
         self.protocol, self.beams, self.examples = protocol, beams, examples
         require_positive(self, "beams")
         self.meteor, self.blind_control, self.boxes = meteor, blind_control, boxes
+        self.cut = cut
+        if cut is not None:
+            require_shares(self, "cut")
         self.process: Meteor | None = None
         self.evaluators: dict[bool, Evaluator] = {}  # by whether it scores captions
         self.results: dict[str, Any] = {}  # of the latest validation
+        self.evidence: Sequence[ObjectEvidence] = ()
         self.report: Report | None = None  # the same, on the first process
 
     def score_names(self, captions: bool) -> list[str]:
         """The scores of a validation with or without captions."""
         names = [*BOX_SCORES, *[*CAPTION_SCORES, *["meteor"] * self.meteor] * captions]
+        if self.protocol == "benchmark":
+            names += [
+                f"{name}_{kind}"
+                for name in names[len(BOX_SCORES) :]
+                for kind in ("precision", "recall", "f1")
+            ]
         return [f"{name}@{threshold}" for name in names for threshold in THRESHOLDS]
 
     def check_score(self, name: str, captions: bool, setting: str) -> None:
@@ -63,7 +77,9 @@ class Evaluation(RunCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         boxes = self.boxes or ("truth" if self.module.network.needs_boxes else None)
-        self.given = boxes and GivenBoxes(boxes, self.data, "predict" if stage == "predict" else "val")
+        self.given = (
+            GivenBoxes(boxes, self.data, "predict" if stage == "predict" else "val") if boxes else None
+        )
         if boxes and not (self.module.vocabulary if stage == "fit" else self.module.can_caption):
             raise InputError(
                 "evaluation.boxes asks for captions of given boxes, but the model has no caption head"
@@ -90,7 +106,7 @@ class Evaluation(RunCallback):
         if self.captions not in self.evaluators:
             references = self.data.references("val") if self.captions else {}
             self.evaluators[self.captions] = Evaluator(
-                references, self.protocol or module.protocol, self.process
+                references, self.protocol or module.protocol, self.process, classes=module.classes
             )
         self.blind = self._commonest_captions() if self.blind_control and self.captions and fitting else {}
         self.scenes: list[tuple[str, int, SceneResult]] = []  # who captioned it, and its evaluation seed
@@ -150,6 +166,14 @@ class Evaluation(RunCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
 
+    def write_evidence(self, name: str) -> None:
+        """Write the latest validation's row for each described object to `<name>.evidence.csv`."""
+        path = evidence_path(self.folder / f"{name}.json")
+        if self.writes and self.evidence:
+            write_evidence(path, self.evidence)
+        elif self.writes:
+            path.unlink(missing_ok=True)
+
     def show(self, results: dict[str, Any]) -> None:
         """Print a table of the results, and the examples."""
         if "protocol" in results:
@@ -178,6 +202,8 @@ class Evaluation(RunCallback):
         }
         self.report = reports[MODEL][0]
         summary = summarise_seeds(reports[MODEL])
+        self.evidence = summary.evidence
+        self.write_evidence("latest" if self.trainer.state.fn == "fit" else "results")
         if self.meteor:
             for cause in set(summary.missing.values()):
                 rank_zero_info(f"A score is missing: {cause}")

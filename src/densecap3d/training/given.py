@@ -17,7 +17,7 @@ class GivenBoxes:
     """Each scan's true boxes, or those of a file in the benchmark's format."""
 
     def __init__(self, boxes: Path | str, data: ScanDataModule, split: Any) -> None:
-        self.data, self.kind = data, "truth" if boxes == "truth" else "file"
+        self.source, self.data, self.kind = boxes, data, "truth" if boxes == "truth" else "file"
         self.scenes: dict[str, Proposals] = {}
         names = data.scene_ids(split, described=bool(data.references(split)))
         if self.kind == "truth":

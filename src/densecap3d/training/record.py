@@ -41,7 +41,7 @@ class Record(RunCallback):
     def __init__(self, folder: RunFolder, config: dict[str, Any] | None = None) -> None:
         self.run_folder, self.config = folder, config or {}
         self.id, self.home = uuid4().hex, None
-        self.changes: list[dict[str, Any]] = []
+        self.changes: dict[str, list[dict[str, Any]]] = {}  # by setting, those made on resuming
 
     def sections(self) -> dict[str, Any]:
         """The run's settings but the model's, as a config spells them, read off the objects that run.
@@ -134,10 +134,10 @@ class Record(RunCallback):
                 f"To train on these, {resuming.ANEW}"
             )
         schedule.progress = Progress(**checkpoint.content["callbacks"][schedule.state_key]["progress"])
-        changes = resuming.changes(checkpoint, before, self.settings(), schedule)
-        for change in changes:
-            rank_zero_info("From step {step} on, {setting} is {to} instead of {from}.".format_map(change))
-        self.changes = [*saved.get("changes", ()), *changes]
+        self.changes, step = dict(saved.get("changes", {})), checkpoint.content["global_step"]
+        for name, (old, new) in resuming.changes(checkpoint, before, self.settings(), schedule).items():
+            rank_zero_info(f"From step {step} on, {name} is {new} instead of {old}.")
+            self.changes[name] = [*self.changes.get(name, ()), {"step": step, "from": old, "to": new}]
 
     def _first_fingerprint(self) -> str | None:
         """Format 1 has the data's fingerprint only in the results of a run that stopped by itself."""

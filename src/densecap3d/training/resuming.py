@@ -17,7 +17,7 @@ ANEW = "start a new run from its weights with --model.init_from"
 ANY_TIME = (
     *(f"data.{name}" for name in ("scans", "annotations", "cache", "multiview", "source*", "workers")),
     *("data.eval_batch_size", "data.predict_split", "saving.*", "compile.*"),
-    *("evaluation.meteor", "evaluation.blind_control", "evaluation.examples"),
+    *("evaluation.meteor", "evaluation.blind_control", "evaluation.examples", "evaluation.cut"),
     *("trainer.callbacks", "trainer.log_every_n_steps", "trainer.precision", "machine.*"),
 )
 """Settings that leave the recipe alone. Other paths must hold the same data."""
@@ -56,8 +56,8 @@ def check_resumable(checkpoint: Checkpoint, present: set[str], averages: bool) -
 
 def changes(
     checkpoint: Checkpoint, before: Mapping[str, Any], after: Mapping[str, Any], schedule: "Schedule"
-) -> list[dict[str, Any]]:
-    """Each setting that differs, for the run's record; or an error, if it could not take effect."""
+) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each setting that differs; or an error, if it could not take effect."""
     old, new, progress = dict(flatten(before)), dict(flatten(after)), schedule.progress
     if gone := {progress.phase, *progress.ended} - schedule.phases.keys():
         raise InputError(
@@ -68,7 +68,7 @@ def changes(
         raise InputError(
             f"{checkpoint.path} has reached {progress.phase}, so no phase can go before it: {ANEW}"
         )
-    left, found = schedule.epochs_left(), []
+    left, found = schedule.epochs_left(), {}
     for name in dict.fromkeys([*new, *old]):
         # Format 1 lacks the settings that came after it. Those that come and go belong to what can be added.
         optional = matches(name, ("schedule.extra.*", "model.objectives.*", "*.optimizer*"))
@@ -79,14 +79,7 @@ def changes(
                 f"{checkpoint.path} is from a run with {name} {old.get(name)}, not {new.get(name)}. {reason}; "
                 f"leave it out, or {ANEW}"
             )
-        found.append(
-            {
-                "step": checkpoint.content["global_step"],
-                "setting": name,
-                "from": old.get(name),
-                "to": new.get(name),
-            }
-        )
+        found[name] = old.get(name), new.get(name)
     return found
 
 

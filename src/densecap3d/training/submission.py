@@ -1,20 +1,29 @@
 """The callback that turns `predict` into a submission to the ScanRefer benchmark."""
 
+import copy
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.formats.predictions import write_submission
+from densecap3d.metrics import choose_cut
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.errors import InputError
-from densecap3d.training.callback import RunCallback
+from densecap3d.training.callback import RunCallback, run_seed
+from densecap3d.training.given import GivenBoxes
+
+Scenes = list[tuple[str, Proposals]]
 
 
 class Submission(RunCallback):
-    """Writes each scan's kept boxes and their captions to `submission.zip` in the run's folder."""
+    """Writes each scan's boxes and their captions to `submission.zip` in the run's folder.
+
+    Surplus boxes cost F1 there, so those under the objectness that is best on the validation scans stay out.
+    """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -28,7 +37,7 @@ class Submission(RunCallback):
             )
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.scenes: list[tuple[str, Proposals]] = []
+        self.scenes: Scenes = []
 
     def on_predict_batch_end(
         self,
@@ -39,11 +48,54 @@ class Submission(RunCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        scenes = zip(batch.scene_ids, outputs, batch.draws, strict=True)
-        self.scenes += [(name, proposals) for name, proposals, draw in scenes if draw == 0]
+        self.scenes += _first_draws(batch, outputs)
 
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        scenes, path = dict(self.gather(self.scenes)), self.folder / "submission.zip"
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scenes, path, cut = (
+            dict(self.gather(self.scenes)),
+            self.folder / "submission.zip",
+            self.trainer.evaluation.cut,
+        )
+        cut = self._choose_cut(scenes) if cut is None else cut
         if self.writes:
-            write_submission(path, {name: scenes[name] for name in sorted(scenes)})
+            write_submission(path, scenes, cut)
             rank_zero_info(f"The submission for {len(scenes)} scans is {path}")
+
+    def _choose_cut(self, predicted: dict[str, Proposals]) -> float:
+        validation = copy.copy(self.data)
+        try:
+            inputs = self.module.predictor.inputs
+            validation.open(inputs, ["val"], undescribed=False, seed=run_seed(), classes=CLASSES)
+            names, boxes = validation.scene_ids("val", described=True), self.trainer.evaluation.given
+            given = boxes and GivenBoxes(boxes.source, validation, "val")
+        except InputError:
+            rank_zero_info(
+                "No validation scans are at hand to choose a cut on, so every box stays. See evaluation.cut"
+            )
+            return 0.0
+        scenes = (
+            predicted
+            if predicted.keys() <= set(names)
+            else dict(self.gather(self._predict(validation, given)))
+        )
+        cut = choose_cut(
+            scenes, {name: validation.objects(name) for name in scenes}, validation.references("val")
+        )
+        rank_zero_info(
+            f"Boxes under an objectness of {cut.objectness:.3f} stay out. On the {len(scenes)} validation scans "
+            f"that chose it, cider_f1@0.5 goes from {cut.uncut_f1:.2f} to {cut.f1:.2f}"
+        )
+        return cut.objectness
+
+    def _predict(self, data: ScanDataModule, given: GivenBoxes | None) -> Scenes:
+        scenes: Scenes = []
+        for index, batch in enumerate(data.val_dataloader()):
+            batch = self.trainer.strategy.batch_to_device(batch)
+            batch.given = given and [given[name] for name in batch.scene_ids]
+            scenes += _first_draws(batch, self.trainer.strategy.predict_step(batch, index))
+        return scenes
+
+
+def _first_draws(batch: Batch, outputs: list[Proposals]) -> Scenes:
+    scenes = zip(batch.scene_ids, outputs, batch.draws, strict=True)
+    return [(name, proposals) for name, proposals, draw in scenes if draw == 0]
