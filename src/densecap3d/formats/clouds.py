@@ -3,21 +3,39 @@
 import struct
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from densecap3d.formats.columns import Points, from_names, to_rgb
+from densecap3d.formats.gltf import read_gltf
 from densecap3d.formats.limits import MAX_SCAN_BYTES, MAX_SCAN_POINTS, check_count, check_size
-from densecap3d.formats.mesh import to_rgb
-from densecap3d.formats.surfaces import Points, read_glb, read_obj, read_ply
+from densecap3d.formats.meshes import read_obj, read_ply, read_stl
+from densecap3d.formats.tables import POINTCEPT, read_bin, read_npy, read_text_table
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
 
+CONVERSIONS = {
+    ".e57 .ptx .fls .vtk .off": "open it in CloudCompare and save it as PLY",
+    ".fbx .usdz .usd .usda .usdc .dae .blend .abc": "open it in Blender and export it as glTF (.glb)",
+    ".splat .ksplat .spz .sog": "open it in SuperSplat and export it as PLY, without compression",
+    ".rcp .rcs": "export it from ReCap as PTS",
+    ".npz .pth .pt .h5 .hdf5 .pkl .mat": "save its rows of x, y, z, r, g, b with numpy.save",
+    ".zip .gz .7z .tar": "unpack it first",
+}
+"""What to do with the formats that are not read."""
+
 
 def read_cloud(path: Path) -> Scan:
-    """The finite points of a file in float64, in its own frame and units, with its colours and normals."""
+    """The finite points of a file or a Pointcept folder in float64, in its own frame and units."""
+    path = path / POINTCEPT if path.is_dir() else path
+    if (suffix := path.suffix.lower()) not in READERS and path.exists():
+        advice = (advice for endings, advice in CONVERSIONS.items() if suffix in endings.split())
+        raise InputError(
+            f"{path}: this kind of file is not read; {next(advice, 'convert it to PLY with MeshLab')}. "
+            f"A scan is a ScanNet or Pointcept folder, or a file that ends in {', '.join(READERS)}"
+        )
     check_size(path, MAX_SCAN_BYTES)
-    if (suffix := path.suffix.lower()) not in READERS:
-        raise InputError(f"{path}: a scan is a ScanNet folder or a file that ends in {', '.join(READERS)}")
     try:
         with np.errstate(all="ignore"):
             xyz, rgb, normals, up = READERS[suffix](path)
@@ -33,7 +51,8 @@ def read_cloud(path: Path) -> Scan:
     if rgb is not None:  # writers fill unused colour fields with one value
         rgb = rgb[rows] if (rgb[rows] != rgb[finite.argmax()]).any() else None
     normals = None if normals is None else _unit(normals[rows])
-    return Scan(path.stem, np.asarray(xyz[rows], np.float64), rgb, normals, up=up)
+    name = path.resolve().parent.name if path.name == POINTCEPT else path.stem
+    return Scan(name, np.asarray(xyz[rows], np.float64), rgb, normals, up=up)
 
 
 def _unit(normals: np.ndarray) -> np.ndarray | None:
@@ -65,30 +84,43 @@ def _read_las(path: Path) -> Points:
 
 
 def _read_pcd(path: Path) -> Points:
-    from pypcd4 import MetaData, PointCloud
-
+    header: dict[str, list[str]] = {}
     with path.open("rb") as file:
-        lines: list[str] = []
-        while len(lines) < 100 and not (lines and lines[-1].startswith("DATA")):
-            lines.append(file.readline(4096).decode("utf-8-sig", "replace").strip())
-        header = MetaData.parse_header(lines)
-        check_count(path, header.points, MAX_SCAN_POINTS, "points")
-        check_count(path, sum(header.count), 10_000, "values per point")
-        size = header.points * header.build_dtype().itemsize
-        check_count(path, size, MAX_SCAN_BYTES, "bytes of points")
-        if header.data == "ascii":  # pypcd4 would insist on single spaces
-            table = np.loadtxt(file, header.build_dtype(), ndmin=1)
-        elif header.data != "binary" and struct.unpack("<II", file.read(8))[1] != size:
-            raise ValueError("its data has another size than its header says")
+        for _ in range(100):
+            key, *values = file.readline(4096).decode("utf-8-sig", "replace").lower().split() or [""]
+            header[key] = values
+            if key == "data":
+                break
         else:
-            file.seek(0)
-            table = PointCloud.from_fileobj(file).pc_data
-    if len(table) != header.points:
-        raise ValueError(f"{len(table):,} of {header.points:,} points")
-    points = _from_fields(path, table)
-    if _is_depth_image(points.xyz, header.height):
-        return points._replace(up=np.array([0.0, -1.0, 0.0]))
-    return points
+            raise ValueError("it has no DATA line")
+        height = int(header.get("height", [1])[0])
+        count = int(header["points"][0]) if "points" in header else int(header["width"][0]) * height
+        check_count(path, count, MAX_SCAN_POINTS, "points")
+        names = header["fields"]
+        fields = zip(header["type"], header["size"], header.get("count", ["1"] * len(names)), strict=True)
+        row = np.dtype([("", f"<{kind}{size}", (int(width),)) for kind, size, width in fields])
+        check_count(path, count * row.itemsize, MAX_SCAN_BYTES, "bytes of points")
+        table = _pcd_table(file, header["data"][0], row, count)
+    if len(table) != count:
+        raise ValueError(f"{len(table):,} of {count:,} points")
+    points = from_names(path, {name: table[f"f{index}"][:, 0] for index, name in enumerate(names)})
+    return points._replace(up=np.array([0.0, -1.0, 0.0])) if _is_depth_image(points.xyz, height) else points
+
+
+def _pcd_table(file: BinaryIO, encoding: str, row: np.dtype, count: int) -> np.ndarray:
+    if encoding == "ascii":
+        return np.loadtxt(file, row, ndmin=1)
+    if encoding == "binary":
+        return np.frombuffer(file.read(count * row.itemsize), row)
+    from lzf import decompress
+
+    packed, size = struct.unpack("<II", file.read(8))
+    if size != count * row.itemsize:
+        raise ValueError("its data has another size than its header says")
+    data, table = decompress(file.read(packed), size), np.empty(count, row)
+    for name, (kind, offset, *_) in (row.fields or {}).items():  # field by field, not point by point
+        table[name] = np.frombuffer(data, kind, count, count * offset)
+    return table
 
 
 def _is_depth_image(xyz: np.ndarray, height: int) -> bool:
@@ -100,54 +132,16 @@ def _is_depth_image(xyz: np.ndarray, height: int) -> bool:
     return len(rows) > 1 and slopes.std(1).mean() < 0.05 * (rows[-1] - rows[0])
 
 
-def _read_npy(path: Path) -> Points:
-    table = np.lib.format.open_memmap(path, mode="r")  # reads the header alone, and never a pickle
-    if table.dtype.names:
-        check_count(path, table.size, MAX_SCAN_POINTS, "points")
-        return _from_fields(path, table.ravel())
-    if table.dtype.kind not in "fiu" or table.ndim != 2 or table.shape[1] not in (3, 4, 6, 7, 9):
-        raise InputError(
-            f"{path}: expected a row of numbers per point, with xyz and then colour, normal or both, "
-            f"not {table.dtype} of shape {table.shape}"
-        )
-    check_count(path, len(table), MAX_SCAN_POINTS, "points")
-    rgb = normals = None
-    for start in range(3, table.shape[1] - 2, 3):
-        triple = np.array(table[:, start : start + 3], np.float32)
-        lengths = np.linalg.norm(triple, axis=1)
-        if (np.abs(lengths[lengths > 0] - 1) < 0.01).mean() > 0.9:
-            normals = triple
-        elif rgb is None:
-            if (triple < 0).any():
-                raise InputError(f"{path}: columns {start} to {start + 2} are neither colours nor normals")
-            rgb = to_rgb(triple)
-    return Points(np.array(table[:, :3], np.float64), rgb, normals)
-
-
-def _from_fields(path: Path, table: np.ndarray) -> Points:
-    """Points from a structured array with PCL's or PLY's field names."""
-    names = set(table.dtype.names or ())
-
-    def stack(*choices: str) -> np.ndarray | None:
-        fields = next((choice.split() for choice in choices if names >= set(choice.split())), None)
-        return np.column_stack([table[name] for name in fields]) if fields else None
-
-    if (xyz := stack("x y z")) is None:
-        raise InputError(f"{path}: has no x, y and z fields")
-    colors: np.ndarray | None
-    if (packed := stack("rgb", "rgba")) is not None and packed.itemsize == 4:
-        colors = packed.view(np.uint8)[:, 2::-1]
-    else:
-        colors = stack("red green blue", "r g b")
-    return Points(xyz, to_rgb(colors), stack("normal_x normal_y normal_z", "nx ny nz"))
-
-
 READERS: dict[str, Callable[[Path], Points]] = {
     ".ply": read_ply,
     ".obj": read_obj,
-    ".glb": read_glb,
+    ".glb": read_gltf,
+    ".gltf": read_gltf,
+    ".stl": read_stl,
     ".pcd": _read_pcd,
     ".las": _read_las,
     ".laz": _read_las,
-    ".npy": _read_npy,
+    ".npy": read_npy,
+    ".bin": read_bin,
+    **dict.fromkeys((".xyz", ".xyzn", ".xyzrgb", ".pts", ".asc", ".txt", ".csv"), read_text_table),
 }
