@@ -11,7 +11,7 @@ from densecap3d.formats.columns import Points, from_names, to_rgb
 from densecap3d.formats.gltf import read_gltf
 from densecap3d.formats.limits import MAX_SCAN_BYTES, MAX_SCAN_POINTS, check_count, check_size
 from densecap3d.formats.meshes import read_obj, read_ply, read_stl
-from densecap3d.formats.tables import POINTCEPT, read_bin, read_npy, read_text_table
+from densecap3d.formats.rows import POINTCEPT, read_bin, read_npy, read_text_table
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
 
