@@ -18,6 +18,7 @@ COMMANDS = {
     "describe": ("describe", "box and caption the objects of your own scans"),
     "score": ("score", "score any model's predictions"),
     "synth": ("synth", "generate furnished rooms with captions"),
+    "multiview": ("multiview", "make the 2D input from posed RGB-D frames"),
     "import-weights": ("import_weights", "turn a published checkpoint into ours"),
     "doctor": ("doctor", "try each device, back end and runtime"),
 }
