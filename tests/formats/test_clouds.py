@@ -300,6 +300,13 @@ def test_obj_indices_count_back_from_the_vertices_so_far(tmp_path):
     assert_textured(read_scan(path))
 
 
+def test_obj_faces_without_a_material_are_grey(tmp_path):
+    (tmp_path / "a.mtl").write_text("newmtl red\nKd 1 0 0\n")
+    (tmp_path / "a.obj").write_text("mtllib a.mtl\n" + QUAD + "v 0 0 2\nusemtl red\nf 1 2 5\n")
+    scan = read_scan(tmp_path / "a.obj")
+    np.testing.assert_array_equal(scan.rgb, np.where(scan.xyz[:, 2:] > 0, (255, 0, 0), surfaces.GREY))
+
+
 def test_obj_materials_without_textures(tmp_path):
     (tmp_path / "a.mtl").write_text("newmtl m\nKd 1 0 0\nnewmtl n\nKd 0 0.2 1\n")
     (tmp_path / "a.obj").write_text("mtllib a.mtl\n" + QUAD + "v 0 0 2\nusemtl n\nf 1 2 5\n")

@@ -101,7 +101,9 @@ def _obj_part(mesh: dict[str, Any]) -> Part:
     xyz, polygons = mesh["vertices"], mesh.get("faces", np.empty((0, 3)))
     faces = polygons.ravel()[fans(np.full(len(polygons), polygons.shape[1]))[0]]
     visual: Any = mesh.get("visual")
-    material = visual.material if visual and visual.material.name else None  # else it is trimesh's stand-in
+    material = visual and visual.material
+    if material and material.image and not material.image.format:  # trimesh's stand-in for no material
+        material = None
     if material and material.image and visual.uv is not None:
         return Part(xyz, faces, texture=material.image, uv=visual.uv[faces])
     if material and "vertex_colors" not in mesh:
