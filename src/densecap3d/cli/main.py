@@ -19,6 +19,7 @@ COMMANDS = {
     "score": ("score", "score any model's predictions"),
     "compare": ("compare", "put runs or result files in one table"),
     "synth": ("synth", "generate furnished rooms with captions"),
+    "multiview": ("multiview", "make the 2D input from posed RGB-D frames"),
     "import-weights": ("import_weights", "turn a published checkpoint into ours"),
     "doctor": ("doctor", "try each device, back end and runtime"),
 }
