@@ -1,7 +1,10 @@
 """Untrained models that find objects and attend unevenly, and a room with known boxes."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 from tests.tiny import NETWORKS, tiny_module
 
 from densecap3d.inference.model import Model
@@ -9,6 +12,7 @@ from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.scan import Objects, Scan
 from densecap3d.text.vocabulary import EOS, SPECIALS, Vocabulary
 
+MARKUP = "</script><img src=x onerror=\"window.injected=1\"><!--<script> $script &amp; 'é'"
 WORDS = Vocabulary([*SPECIALS, "a", "red", "chair", "<b>", "by", "the", "door", "."])
 VARIANTS = {
     "bica": ("bica", {}),
@@ -67,3 +71,42 @@ def two_boxes(name="room", captions=("a red chair", "a blue table")):
         DescribedObject(label, score, tuple(c), tuple(s), 0.0, text) for label, score, c, s, text in columns
     ]
     return Description(scan, objects, np.array([0, 0, 1.0]))
+
+
+def crowd(count=24):
+    """The same floor with many small boxes of three classes, and captions as long as people write them."""
+    room, text = (
+        two_boxes(),
+        "is an extraordinarily comfortable one that stands between the bookshelves, by the window",
+    )
+    objects = [
+        replace(
+            room[0],
+            label=("chair", "armchair", "lamp")[k % 3],
+            score=0.9999 - 0.004 * k,
+            center=(k % 6 - 2.5, k // 6 - 1.5, 0.2),
+            size=(0.4, 0.4, 0.4),
+            caption=f"item{k} {text} {'red' if k % 2 else 'covered'}",
+        )
+        for k in range(count)
+    ]
+    return replace(room, scan=replace(room.scan, name="crowd", objects=None), objects=objects)
+
+
+def reframed(description, up, yaw=0.5, unit=1000, origin=(4e8, -5e9, 3e5)):
+    """An upright description in another file's frame, and the (3, 3) turn into that frame."""
+    up = np.array(up) / np.linalg.norm(up)
+    nearest = np.where(abs(up) == abs(up).max(), np.sign(up), 0)
+    upright = Rotation.align_vectors(nearest, [0, 0, 1])[0].as_matrix().round()
+    turn = (Rotation.from_rotvec(yaw * up) * Rotation.align_vectors(up, nearest)[0]).as_matrix() @ upright
+    objects = [
+        replace(
+            o,
+            center=tuple(unit * turn @ o.center + origin),
+            size=tuple(unit * abs(upright) @ o.size),
+            yaw=yaw,
+        )
+        for o in description.objects
+    ]
+    scan = Scan("far", unit * description.scan.xyz @ turn.T + origin)
+    return replace(description, scan=scan, objects=objects, up=up, scale=1 / unit), turn

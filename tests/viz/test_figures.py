@@ -1,12 +1,17 @@
+import shutil
+import sys
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tests.viz.samples import VARIANTS, room_path, untrained
+from PIL import Image
+from tests.viz.samples import VARIANTS, reframed, room_path, two_boxes, untrained
 
 from densecap3d import InputError, viz
+from densecap3d.structures.attention import ObjectAttention, SceneAttention
+from densecap3d.viz.framing import spread
 from densecap3d.viz.view import View
 
 FIGURES = {
@@ -62,6 +67,58 @@ def test_markers_carry_the_weights_at_their_positions(attention_of):
     np.testing.assert_array_equal(
         [step.args[0]["marker.color"][0] for step in slider.steps], record.tokens[0, 1]
     )
+    weights = weighted(viz.plot_tokens(attention, 2, layer=0, head=1, word=-1))[1]
+    np.testing.assert_array_equal(weights, record.tokens[0, 1, -1])
+
+
+def two_contexts(description, axes):
+    """The first object attends to the second's centre a little more than to its own."""
+    centers = np.array([found.center for found in description])
+    record = ObjectAttention(0, ("a", "chair"), o4c=np.array([0.1, 0.9]), relations=np.full((2, 3, 3), 1 / 3))
+    return SceneAttention(description, [record, record], centers, np.arange(2), axes, centers)
+
+
+def test_figures_are_level_when_the_file_is_tilted():
+    description, turn = reframed(two_boxes(), [0.3, -0.2, 0.9])
+    level, tilted = two_contexts(two_boxes(), np.eye(3)), two_contexts(description, turn.T)
+    for ours, theirs in zip(viz.plot_o4c(tilted).data, viz.plot_o4c(level).data, strict=True):
+        np.testing.assert_allclose([ours.x, ours.y, ours.z], [theirs.x, theirs.y, theirs.z], atol=1e-5)
+    offsets = [trace.text for trace in viz.plot_relations(tilted).data if trace.type == "scatter"]
+    assert offsets == [("+3.5 m",), ("-2.0 m",), ("-0.2 m",)]
+
+
+def test_labels_move_apart_and_into_the_picture():
+    sizes = np.tile([80.0, 20], (4, 1))
+    places = spread(np.array([[0, 0], [10, 5], [5, 0], [195, 99]]), sizes, np.array([400, 200]))
+    assert places[0].tolist() == [0, 0] and places[3].tolist() == [160, 90]
+    assert np.diff(np.sort(places[:3, 1])).min() >= 20
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+def test_a_png_is_filled_by_its_scene(tmp_path):
+    figure = viz.plot_o4c(two_contexts(two_boxes(), np.eye(3)))
+    viz.write_png(tmp_path / "x.png", figure.update_layout(title=None), scale=0.5)
+    pixels = np.array(Image.open(tmp_path / "x.png"), int)[8:-8, 8:-8]
+    inked = (pixels < 255).any(2)
+    assert inked[0].any() and inked[-1].any() and inked[:, 0].any() and inked[:, -1].any()
+    scene = slice(0, int(0.85 * pixels.shape[1]))  # without the colour bar
+    assert len(pixels) > 0.8 * 0.5 * (figure.layout.height - figure.layout.margin.t)
+    assert inked[:, scene].mean() > 0.4
+    rows, columns = np.nonzero((abs(pixels[:, scene] - [0x3B, 0x0A, 0x57]) < 12).all(2))  # the heaviest mark
+    assert np.ptp(rows) >= 12 and columns.min() > pixels.shape[1] / 2 and rows.min() > len(pixels) / 2
+
+
+def test_a_png_that_cannot_be_written_says_why(tmp_path, monkeypatch):
+    figure = viz.plot_o4c(two_contexts(two_boxes(), np.eye(3)))
+    with pytest.raises(InputError, match=r"x\.pdf: .* end in \.png"):
+        viz.write_png(tmp_path / "x.pdf", figure)
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "none"))
+    with pytest.raises(InputError, match="Chromium"):
+        viz.write_png(tmp_path / "x.png", figure)
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    with pytest.raises(InputError, match="figures extra"):
+        viz.write_png(tmp_path / "x.png", figure)
+    assert not list(tmp_path.iterdir())
 
 
 def test_tables_and_links_carry_the_weights_of_their_layer_and_head(attention_of):

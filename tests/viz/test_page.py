@@ -1,23 +1,16 @@
 import json
 import re
-import shutil
 from base64 import b64decode
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
-from tests.viz.samples import two_boxes
+from tests.viz.samples import reframed, two_boxes
 
 from densecap3d import InputError, viz
 from densecap3d.structures.scan import Scan
-from densecap3d.viz.page import SCAN_POINTS
-
-MARKUP = "</script><img src=x onerror=\"window.injected=1\"><!--<script> $plotly &amp; 'é'"
-FLAGS = [
-    *("--disable-gpu", "--enable-unsafe-swiftshader", "--disable-quic", "--no-first-run"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-]
+from densecap3d.viz import viewer
+from densecap3d.viz.colors import class_colors, ink_on
 
 
 def stored(path, description):
@@ -27,17 +20,13 @@ def stored(path, description):
     return scan, np.frombuffer(b64decode(scan["patches"]), "<i2").reshape(-1, 9)[:, :3] / scan["unit"]
 
 
-@pytest.mark.parametrize("up", [*np.eye(3), *-np.eye(3)])
+@pytest.mark.parametrize("up", [*np.eye(3), *-np.eye(3), *np.random.default_rng(0).normal(size=(4, 3))])
 def test_boxes_stay_on_their_points_in_any_frame(up, tmp_path):
-    home, yaw, origin = two_boxes(), 0.5, np.array([4e8, -5e9, 3e5])
-    upright = Rotation.align_vectors(up, [0, 0, 1])[0].as_matrix().round()
-    turn = Rotation.from_rotvec(yaw * up).as_matrix() @ upright * 1000
-    objects = [
-        replace(o, center=tuple(turn @ o.center + origin), size=tuple(1000 * abs(upright) @ o.size), yaw=yaw)
-        for o in home.objects
-    ]
-    scan = Scan("far", home.scan.xyz @ turn.T + origin)
-    shown, centers = stored(tmp_path / "x.html", replace(home, scan=scan, objects=objects, up=up))
+    shown, centers = stored(tmp_path / "x.html", reframed(two_boxes(), up)[0])
+    assert (
+        np.ptp(centers[:1000, 2]) < 1e-3 and centers[0, 2] < centers[-1, 2]
+    )  # the floor is level, and below
+    assert shown["metres"] == pytest.approx(np.linalg.norm([6, 4, 1]), rel=0.02)
     for found, top in zip(shown["objects"], centers[1000:].reshape(2, 200, 3), strict=True):
         corners = np.array(found["corners"])
         inside = (top - corners[0]) @ np.linalg.inv(corners[[4, 2, 1]] - corners[0])
@@ -50,8 +39,14 @@ def test_a_huge_scan_is_thinned_and_opened_below_its_ceiling(tmp_path):
     xyz = np.random.default_rng(0).uniform(0, 6, (2_000_000, 3)).astype(np.float32)
     xyz[:, 2], xyz[::100] = 2.5 * (xyz[:, 2] > 3), np.nan
     shown, centers = stored(tmp_path / "x.html", replace(two_boxes(), scan=Scan("hall", xyz)))
-    assert 0.98 * SCAN_POINTS < len(centers) <= SCAN_POINTS
+    assert 0.98 * viewer.ROOM_POINTS < len(centers) <= viewer.ROOM_POINTS
     assert shown["cut"] < 1 == stored(tmp_path / "x.html", two_boxes())[0]["cut"]
+
+
+def test_a_floor_keeps_more_points_than_a_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(viewer, "ROOM_POINTS", 500)
+    room = replace(two_boxes(), scale=0.01)
+    assert [len(stored(tmp_path / "x.html", scan)[1]) for scan in (room, two_boxes())] == [500, 1400]
 
 
 @pytest.mark.parametrize("count", [0, 1, 40])
@@ -67,102 +62,15 @@ def test_a_failure_keeps_the_earlier_page(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
+def test_any_classes_get_colours_that_differ_and_carry_readable_text():
+    def luminance(color):
+        channels = [int(color[at : at + 2], 16) / 255 for at in (1, 3, 5)]
+        r, g, b = (c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels)
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file, and fails the test if that raised an error or asked for anything else."""
-    context = browser.new_context(viewport={"width": 1000, "height": 640}, offline=True)
-    page, events, opened = context.new_page(), [], []
-    page.on("request", lambda request: events.append(request.url))
-    page.on("pageerror", events.append)
-    page.on("console", lambda message: message.type == "error" and events.append(message.text))  # CSP too
-
-    def visit(path):
-        opened.append(path.as_uri())
-        page.goto(path.as_uri())
-        page.frames[-1].wait_for_selector("#boxes .front[d]")
-        return page
-
-    yield visit
-    context.close()
-    assert events == opened
-
-
-def middle(page, selector):
-    box = page.locator(selector).bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-def color_under(page, x, y):
-    """The colour of one pixel of a screenshot."""
-    script = """async (bytes) => {
-        const context = new OffscreenCanvas(1, 1).getContext("2d");
-        context.drawImage(await createImageBitmap(new Blob([new Uint8Array(bytes)])), 0, 0);
-        return [...context.getImageData(0, 0, 1, 1).data];
-    }"""
-    shot = page.screenshot(clip={"x": x, "y": y, "width": 1, "height": 1}, style="#overlay { opacity: 0 }")
-    return page.evaluate(script, list(shot))[:3]
-
-
-def test_boxes_and_captions_are_linked_both_ways_and_filtered(visit, tmp_path):
-    viz.write_page(tmp_path / "x.html", [two_boxes()])
-    page = visit(tmp_path / "x.html")
-    chair, table = "#boxes .box:last-child", "#boxes .box:first-child"
-    assert page.locator("#picker").is_hidden()
-
-    page.get_by_role("button", name="a blue table").click()
-    assert "selected" in page.get_attribute(table, "class")
-    assert page.locator(".callout .caption").all_inner_texts() == ["a blue table"]
-    page.mouse.click(*middle(page, chair))
-    assert page.locator("#list .selected .caption").all_inner_texts() == ["a red chair"]
-
-    before = middle(page, chair)
-    page.mouse.move(100, 320)
-    page.mouse.down()
-    page.mouse.move(220, 320, steps=3)
-    page.mouse.up()
-    page.wait_for_timeout(500)
-    assert middle(page, chair) != before and page.locator("#list .selected").count() == 1
-    for badge, channel in ("last", 0), ("first", 2):  # the numbers have turned with the red and blue lids
-        color = color_under(page, *middle(page, f"#badges .badge:{badge}-child"))
-        assert color[channel] > 150 and color[1] < 50
-
-    page.fill("#score", "0.5")
-    assert page.locator("#list li:visible .caption").all_inner_texts() == ["a red chair"]
-    assert page.locator(table).is_hidden() and page.locator(chair).is_visible()
-    assert page.inner_text("#summary").startswith("1 of 2 objects")
-    assert page.locator("#true-boxes .box:visible").count() == 0
-    page.check("#show-truth")
-    assert page.locator("#true-boxes .box:visible").count() == 2
-
-
-def test_the_picker_switches_scans_and_markup_stays_text(visit, tmp_path):
-    bare = replace(two_boxes(captions=(None, None)), scan=Scan("bare", two_boxes().scan.xyz))
-    viz.write_page(tmp_path / "x.html", [two_boxes(MARKUP, (MARKUP, "x")), bare, replace(bare, objects=[])])
-    page = visit(tmp_path / "x.html")
-    assert (
-        page.title() == page.text_content("#picker option") == page.text_content("#list .caption") == MARKUP
-    )
-    assert page.locator("img").count() == 0 and page.evaluate("window.injected") is None
-
-    page.select_option("#picker", index=1)
-    assert page.locator("#list .label").all_inner_texts() == ["chair", "table"]
-    assert page.locator(".caption").count() == 0 and page.locator("#truth-switch").is_hidden()
-    page.select_option("#picker", index=2)
-    assert page.inner_text("#summary") == "No objects · 1,400 points"
-
-
-def test_the_notebook_frame_holds_the_page(visit, tmp_path):
-    frame = viz.notebook_html(two_boxes(MARKUP, (MARKUP, "x")))
-    (tmp_path / "x.html").write_text(f'<meta charset="utf-8">{frame}', encoding="utf-8")
-    inner = visit(tmp_path / "x.html").frames[-1]
-    assert inner.text_content("#name") == inner.text_content("#list .caption") == MARKUP
+    colors = class_colors([*(f"class {k}" for k in range(198)), "table", "chair"])
+    assert len(set(colors.values())) == 200
+    assert colors["table"] == class_colors(["table"])["table"]
+    for color in colors.values():
+        dark, light = sorted([luminance(color), luminance(ink_on(color))])
+        assert light / dark >= 4.5

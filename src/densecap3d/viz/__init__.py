@@ -12,6 +12,7 @@ from densecap3d.viz.figures import (
 )
 from densecap3d.viz.page import notebook_html, write_page
 from densecap3d.viz.picker import Picker
+from densecap3d.viz.png import write_png
 
 __all__ = [
     "Picker",
@@ -25,4 +26,5 @@ __all__ = [
     "plot_tokens",
     "plot_words",
     "write_page",
+    "write_png",
 ]

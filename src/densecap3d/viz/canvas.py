@@ -1,7 +1,7 @@
 """What the attention figures share: a faint scan to draw on, titles, and the choice of layer and head."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,14 @@ import plotly.graph_objects as go
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
 from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import EOS, SPECIALS
-from densecap3d.viz.view import View, color_of, thin
+from densecap3d.viz.colors import INK, class_colors, ink_on
+from densecap3d.viz.framing import Camera, spread
+from densecap3d.viz.view import CORNERS, View, thin
 
-CLOUD_POINTS = 15_000
-LINE_WORDS = 22
-INK, GREY = "#1c2430", "#98a2b3"
+CLOUD_POINTS = 20_000
+WIDTH, FONT = 900, 17  # pixels; printed 7 inches wide, the text has 9.5 points
+LINE_LETTERS = 92
+GREY = "#98a2b3"
 HEAT = ["#ffe3a3", "#ffa53d", "#e8452c", "#9c1458", "#3b0a57"]
 EDGES = [(row, row | bit) for row in range(8) for bit in (1, 2, 4) if not row & bit]
 
@@ -58,26 +61,30 @@ def name_of(attention: SceneAttention, index: int) -> str:
 
 def about(attention: SceneAttention, index: int, marked: int | None = None) -> str:
     """An object's name and caption, in lines, with the word at `marked` standing out."""
-    words = [
-        f"<b><u>{plain(word)}</u></b>" if step == marked else plain(word)
-        for step, word in enumerate(attention.objects[index].words)
-        if word != SPECIALS[EOS] or step == marked
-    ]
-    lines = [" ".join(words[start : start + LINE_WORDS]) for start in range(0, len(words), LINE_WORDS)]
-    name = f'<b><span style="color:{color_of(index)}">{name_of(attention, index)}</span></b>'
-    return f"{name}  {'<br>'.join(lines)}"
+    text = f"<b>{name_of(attention, index)}</b> "
+    used = len(text)
+    for step, word in enumerate(attention.objects[index].words):
+        if word == SPECIALS[EOS] and step != marked:
+            continue
+        gap, used = (" ", used + 1 + len(word)) if used + len(word) < LINE_LETTERS else ("<br>", len(word))
+        text += gap + (f"<b><u>{plain(word)}</u></b>" if step == marked else plain(word))
+    return text
 
 
-def titled(figure: go.Figure, title: str, subtitle: str, height: int = 620) -> go.Figure:
-    """Give a figure the common look."""
-    heading = {"text": title, "font_size": 18, "x": 0.02, "y": 1 - 30 / height, "yanchor": "top"}
+def titled(figure: go.Figure, title: str, subtitle: str, height: float, **margin: int) -> go.Figure:
+    """Give a figure the common look: a plot of this `height` under its titles, and any further `margin`."""
+    sides = {"l": 0, "r": 0, "t": 0, "b": 0} | margin
+    sides["t"] += 66 + 22 * subtitle.count("<br>")
+    height = round(height) + sides["t"] + sides["b"]
+    heading = {"text": title, "font_size": FONT + 2, "x": 0.005, "y": 1 - 22 / height, "yanchor": "bottom"}
     return figure.update_layout(
         template="plotly_white",
-        title=heading | {"subtitle": {"text": subtitle, "font_size": 14}},
-        font_color=INK,
+        title=heading | {"subtitle": {"text": subtitle, "font": {"size": FONT, "color": INK}}},
+        font={"color": INK, "size": FONT},
+        width=WIDTH,
         height=height,
-        margin={"l": 10, "r": 10, "t": 90, "b": 10},
-        legend={"orientation": "h", "x": 0.02, "y": 0, "itemsizing": "constant"},
+        margin=sides,
+        legend={"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
     )
 
 
@@ -89,37 +96,55 @@ class Canvas:
         self.view = View.of(description)
         self.corners = self.view.boxes(description)
         self.centers = np.reshape([found.center for found in description.objects], (-1, 3))
+        colors = class_colors(found.label for found in description.objects)
+        self.colors = [colors[found.label] for found in description.objects]
         xyz, rgb = self.view.cloud(description.scan, thin(description.scan, 20 * CLOUD_POINTS))
         low, high = -self.view.extent / 2, self.view.extent / 2
         if near is not None:
             low, high = self.view.place(near).min(0) - 0.04, self.view.place(near).max(0) + 0.04
         rows = np.flatnonzero(((xyz > low - 0.02) & (xyz < high + 0.02)).all(1))
         rows = np.random.default_rng(0).permutation(rows)[:CLOUD_POINTS]
-        colors = [f"#{r:02x}{g:02x}{b:02x}" for r, g, b in (0.7 * rgb[rows] + 50).astype(int).tolist()]
-        marker = {"size": 1.6 if len(rows) > CLOUD_POINTS / 3 else 2.4, "color": colors, "opacity": 0.3}
+        pale = [f"#{r:02x}{g:02x}{b:02x}" for r, g, b in (0.7 * rgb[rows] + 50).astype(int).tolist()]
+        marker = {"size": 1.8 if len(rows) > CLOUD_POINTS / 3 else 2.6, "color": pale, "opacity": 0.22}
         self.figure = go.Figure()
+        self.placed: list[np.ndarray] = []  # all that is drawn
+        self.labels: list[tuple[int, str, str]] = []  # object, text and colour
         self._add(xyz[rows], mode="markers", marker=marker)
-        floor = {"x": [low[0], high[0]] * 2, "y": np.repeat([low[1], high[1]], 2), "i": [0, 1], "j": [1, 3]}
-        floor |= {"k": [2, 2], "z": [-self.view.extent[2] / 2 - 0.005] * 4, "color": GREY, "opacity": 0.12}
-        self.figure.add_mesh3d(
-            **floor, lighting={"ambient": 1, "diffuse": 0, "specular": 0}, hoverinfo="skip"
+        floor = np.column_stack(
+            [np.where(CORNERS[::2] > 0, high, low)[:, :2], [-self.view.extent[2] / 2 - 0.005] * 4]
         )
-        self._frame(low, high)
+        self.placed.append(floor)
+        flat = {"color": GREY, "opacity": 0.12, "lighting": {"ambient": 1, "diffuse": 0, "specular": 0}}
+        self.figure.add_mesh3d(**_xyz(floor.T), **flat, hoverinfo="skip")
 
-    def _frame(self, low: np.ndarray, high: np.ndarray) -> None:
-        middle, reach = (low + high) / 2, float(np.linalg.norm(high - low)) or 1.0
+    def finish(self, title: str, subtitle: str, **margin: int) -> go.Figure:
+        """The figure with its titles, seen so that all that was drawn fills it."""
+        points = np.vstack(self.placed)
+        points = points[np.isfinite(points).all(1)]
+        middle, reach = points.mean(0), float(np.linalg.norm(np.ptp(points, axis=0))) or 1.0
         axes = {
             f"{name}axis": {"visible": False, "showspikes": False, "range": [at - reach, at + reach]}
             for name, at in zip("xyz", middle, strict=True)
         }
-        x, y = (0.2, -0.62) if (high - low)[0] >= (high - low)[1] else (0.62, 0.2)
-        camera = {"eye": {"x": x, "y": y, "z": 0.8}, "center": {"z": -0.1}}
-        self.figure.update_scenes(
-            **axes, aspectmode="manual", aspectratio=dict.fromkeys("xyz", 2), camera=camera
-        )
+        camera, width = Camera.around((points - middle) / reach), WIDTH - margin.get("r", 0)
+        view = {"eye": _xyz(camera.eye), "center": _xyz(camera.center)}
+        self.figure.update_scenes(**axes, aspectmode="manual", aspectratio=_xyz([2, 2, 2]), camera=view)
+
+        lids = self.corners[[index for index, _, _ in self.labels], 1::2].mean(1)
+        pixels = camera.pixels((lids - middle) / reach, width)
+        sizes = np.array([(0.62 * FONT * len(text), FONT + 9) for _, text, _ in self.labels]).reshape(-1, 2)
+        shifts = spread(pixels + np.array([0, 12]), sizes, width / np.array([1, camera.aspect])) - pixels
+        self.figure.layout.scene.annotations = [
+            _xyz(lid)
+            | {"text": text, "bgcolor": color, "font": {"color": ink_on(color), "size": FONT}}
+            | {"showarrow": False, "xshift": dx, "yshift": dy}
+            for (_, text, color), lid, (dx, dy) in zip(self.labels, lids, shifts, strict=True)
+        ]
+        return titled(self.figure, title, subtitle, width / camera.aspect, **margin)
 
     def _add(self, placed: np.ndarray, name: str | None = None, **style: Any) -> None:
-        x, y, z = placed.reshape(-1, 3).astype(np.float32).T
+        self.placed.append(placed.reshape(-1, 3))
+        x, y, z = self.placed[-1].astype(np.float32).T
         hover = "text" if "hovertext" in style else "skip"
         self.figure.add_scatter3d(x=x, y=y, z=z, name=name, showlegend=bool(name), hoverinfo=hover, **style)
 
@@ -150,17 +175,13 @@ class Canvas:
 
     def label(self, index: int, text: str = "", color: str | None = None) -> None:
         """An object's name, and `text`, on top of its box."""
-        x, y, _ = self.corners[index].mean(0)
-        note = {"x": x, "y": y, "z": self.corners[index, :, 2].max(), "showarrow": False, "yshift": 10}
-        note |= {
-            "text": f"{name_of(self.attention, index)} {text}".strip(),
-            "bgcolor": color or color_of(index),
-        }
-        self.figure.layout.scene.annotations += (note | {"font": {"color": "white", "size": 12}},)
+        self.labels.append(
+            (index, f"{name_of(self.attention, index)} {text}".strip(), color or self.colors[index])
+        )
 
     def target(self, index: int) -> None:
         """Mark the object that the figure is about."""
-        self.boxes([index], INK, 7)
+        self.boxes([index], INK, 9)
         self.label(index, color=INK)
 
     def links(self, index: int, weights: np.ndarray) -> str:
@@ -170,14 +191,18 @@ class Canvas:
         strong = [other for other in others[:8] if shares[other] >= 0.005]
         self.boxes([other for other in others if other not in strong], "#c9ced6", 1.5)
         for other in strong:
-            width = 1.5 + 14 * float(shares[other] / shares[strong[0]])
-            self.boxes([other], color_of(other), 3)
-            self.lines(self.centers[[other]], self.centers[index], color_of(other), width)
-            self.label(other, f"<b>{shares[other]:.0%}</b>")
+            width = 3 + 15 * float(shares[other] / shares[strong[0]])
+            self.boxes([other], self.colors[other], 5)
+            self.lines(self.centers[[other]], self.centers[index], self.colors[other], width)
+            self.label(other, f"· {shares[other]:.0%}")
         self.target(index)
         return f"{shares[index]:.0%} on itself, {max(0, 1 - shares.sum()):.0%} on no object"
 
 
+def _xyz(values: Iterable[Any]) -> dict[str, Any]:
+    return dict(zip("xyz", values, strict=True))
+
+
 def marker_sizes(weights: np.ndarray, top: float) -> np.ndarray:
     """Diameters in pixels."""
-    return 4 + 24 * np.sqrt(weights / top)
+    return 6 + 26 * np.sqrt(weights / top)

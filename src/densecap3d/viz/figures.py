@@ -10,7 +10,6 @@ from plotly.subplots import make_subplots
 
 from densecap3d.structures.attention import SceneAttention
 from densecap3d.viz.canvas import (
-    GREY,
     HEAT,
     Canvas,
     about,
@@ -21,7 +20,7 @@ from densecap3d.viz.canvas import (
     select,
     titled,
 )
-from densecap3d.viz.view import color_of
+from densecap3d.viz.colors import INK
 
 ENCODER = "encoder attention between objects, which needs a SpaCap3D with encoder layers"
 MOST_ROWS = 12
@@ -31,16 +30,19 @@ def plot_queries(attention: SceneAttention) -> go.Figure:
     """Where each instance query lies, and the object that it became or duplicates."""
     canvas, xyz, owner = Canvas(attention), attention.query_xyz, attention.owner
     if attention.context_xyz is not None:
-        canvas.points(attention.context_xyz, "context query", size=2.5, color="#5b9bd5", symbol="diamond")
-    canvas.points(xyz[owner < 0], "instance query on no object", size=4, color="#667085")
-    colors = [color_of(index) for index in owner[owner >= 0]]
-    canvas.points(xyz[owner >= 0], "instance query, in its object's colour", size=6, color=colors)
-    for index in range(len(attention.objects)):
-        canvas.boxes([index], color_of(index), 3 if index < MOST_ROWS else 1)
-        if index < MOST_ROWS:
-            canvas.label(index)
+        canvas.points(attention.context_xyz, "context query", size=3.5, color="#5b9bd5", symbol="diamond")
+    canvas.points(xyz[owner < 0], "instance query on no object", size=4, color=INK)
+    colors = [canvas.colors[index] for index in owner[owner >= 0]]
+    canvas.points(xyz[owner >= 0], "on an object, in its class's colour", size=8, color=colors)
+    for color in dict.fromkeys(canvas.colors[MOST_ROWS:]):
+        canvas.boxes(
+            [k for k, own in enumerate(canvas.colors) if own == color and k >= MOST_ROWS], color, 1.5
+        )
+    for index, color in enumerate(canvas.colors[:MOST_ROWS]):
+        canvas.boxes([index], color, 5)
+        canvas.label(index)
     counts = f"{len(xyz)} queries, {len(colors)} of them on the {len(attention.objects)} objects"
-    return titled(canvas.figure, f"Instance queries in {plain(attention.description.scan.name)}", counts)
+    return canvas.finish(f"Instance queries in {plain(attention.description.scan.name)}", counts, b=34)
 
 
 def plot_o4c(attention: SceneAttention, index: int = 0) -> go.Figure:
@@ -52,7 +54,7 @@ def plot_o4c(attention: SceneAttention, index: int = 0) -> go.Figure:
     canvas = Canvas(attention)
     canvas.weights(attention.context_xyz, weights)
     canvas.target(index)
-    return titled(canvas.figure, "O4C: the context that the object attends to", about(attention, index))
+    return canvas.finish("O4C: the context that the object attends to", about(attention, index), r=90)
 
 
 def plot_c4o(attention: SceneAttention, index: int = 0) -> go.Figure:
@@ -60,23 +62,29 @@ def plot_c4o(attention: SceneAttention, index: int = 0) -> go.Figure:
     _, weights = choose(attention, index, "c4o", "C4O attention, which needs a BiCA with context o4c+c4o")
     canvas = Canvas(attention)
     rest = canvas.links(index, weights)
-    return titled(
-        canvas.figure, f"C4O: the objects that its context attends to ({rest})", about(attention, index)
-    )
+    return canvas.finish(f"C4O: the objects that its context attends to ({rest})", about(attention, index))
 
 
 def plot_tokens(
-    attention: SceneAttention, index: int = 0, layer: int | None = -1, head: int | None = None
+    attention: SceneAttention,
+    index: int = 0,
+    layer: int | None = -1,
+    head: int | None = None,
+    word: int | None = None,
 ) -> go.Figure:
-    """BiCA and Vote2Cap-DETR: the scene tokens behind each word, with a slider over the caption."""
+    """BiCA and Vote2Cap-DETR: the scene tokens behind each word, with a slider over the caption.
+
+    The slider starts at the position `word`, or else at the word with the sharpest attention.
+    """
     lack = "attention from words to scene tokens, which needs a BiCA or Vote2Cap-DETR with local_tokens"
     record, weights = choose(attention, index, "tokens", lack)
     assert record.token_xyz is not None
     weights, layers = select(weights, layer, "layer")
     weights, heads = select(weights, head, "head")
     canvas, top = Canvas(attention, near=record.token_xyz), float(weights.max())
-    first = int(weights.max(1).argmax())  # the word with the sharpest attention
-    canvas.weights(record.token_xyz, weights[first], top)
+    first = int(weights.max(1).argmax()) if word is None else word
+    canvas.weights(record.token_xyz, select(weights, first, "word")[0], top)
+    first %= len(weights)
     trace = len(canvas.figure.data) - 1
     canvas.target(index)
     steps = []
@@ -88,7 +96,7 @@ def plot_tokens(
     slider["currentvalue"] = {"prefix": "writing: ", "font_size": 16}
     canvas.figure.update_layout(sliders=[slider])
     title = f"The scene tokens behind each word ({layers}, {heads})"
-    return titled(canvas.figure, title, about(attention, index, first), 700)
+    return canvas.finish(title, about(attention, index, first), r=90, b=110)
 
 
 def plot_neighbors(
@@ -99,7 +107,7 @@ def plot_neighbors(
     weights, heads = select(weights, head, "head")
     canvas = Canvas(attention)
     rest = canvas.links(index, weights)
-    return titled(canvas.figure, f"Neighbour to target ({layers}, {heads}; {rest})", about(attention, index))
+    return canvas.finish(f"Neighbour to target ({layers}, {heads}; {rest})", about(attention, index))
 
 
 def plot_neighbor_heads(attention: SceneAttention, index: int = 0, layer: int | None = -1) -> go.Figure:
@@ -147,11 +155,10 @@ def plot_relations(attention: SceneAttention, index: int = 0) -> go.Figure:
         notes = {"mode": "text", "text": text, "hoverinfo": "skip", "showlegend": False}
         figure.add_scatter(x=[0.5] * len(rows), y=names, row=1, col=axis + 1, **notes)
     title = "Predicted relations to the target, with the offsets between the boxes"
-    titled(figure, title, about(attention, index), 260 + 30 * len(rows))
-    figure.update_xaxes(range=[0, 1], tickformat=".0%", tickvals=[0.25, 0.5, 0.75], color=GREY)
+    titled(figure, title, about(attention, index), 32 * max(len(rows), 1), t=30, b=64)
+    figure.update_xaxes(range=[0, 1], tickformat=".0%", tickvals=[0.25, 0.5, 0.75])
     figure.update_yaxes(autorange="reversed", type="category", ticksuffix=" ")
-    legend = {"yref": "container", "y": 0.01, "yanchor": "bottom", "traceorder": "normal"}
-    return figure.update_layout(barmode="stack", margin_t=130, legend=legend)
+    return figure.update_layout(barmode="stack", legend_traceorder="normal")
 
 
 def _heads(weights: np.ndarray, columns: list[str], title: str, subtitle: str) -> go.Figure:
@@ -168,6 +175,8 @@ def _heads(weights: np.ndarray, columns: list[str], title: str, subtitle: str) -
         hovertemplate="%{customdata}, %{y}: %{z:.1%}<extra></extra>",
         showscale=False,
     )
-    figure = titled(go.Figure(heat), title, subtitle, 180 + 36 * len(weights))
-    figure.update_xaxes(tickvals=list(range(len(columns))), ticktext=columns, showgrid=False, zeroline=False)
-    return figure.update_yaxes(autorange="reversed", showgrid=False).update_layout(margin_t=105)
+    figure = titled(go.Figure(heat), title, subtitle, 40 * len(weights), b=90)
+    figure.update_xaxes(
+        tickvals=list(range(len(columns))), ticktext=columns, tickangle=-45, showgrid=False, zeroline=False
+    )
+    return figure.update_yaxes(autorange="reversed", showgrid=False)

@@ -1,101 +1,164 @@
-// The scan in 3D. Plotly draws the surfaces and moves the camera. Boxes go in an SVG above it, because
-// plotly rebuilds a whole scene whenever one trace changes, which is too slow for hovering.
-"use strict";
+// The 3D stage with its controls. A page opens a scene on it, says which objects to show, and hears of clicks.
+//
+// An object has 8 `corners`, a `number`, `label`, `score` and `text`, a `color`, and the `ink` that can be
+// read on that colour. A true box has `corners` and a `label`.
 
 const byId = (id) => document.getElementById(id);
-const plot = byId("plot");
+const DATA = JSON.parse(byId("data").textContent);
+const PICTURE = 3000; // pixels along the longer side of a saved picture, before it is cropped
+const SURROUNDINGS = 2; // metres to each side of an object that the view flies to
+const FLIGHT = matchMedia("(prefers-reduced-motion)").matches ? 0 : 300; // milliseconds
 
-// Rows of a box's corners, anticlockwise as seen from outside.
-const FACES = [[0, 1, 3, 2], [4, 6, 7, 5], [0, 4, 5, 1], [2, 3, 7, 6], [0, 2, 6, 4], [1, 5, 7, 3]];
-const SQUARE = [[-1, -1], [1, -1], [1, 1], [-1, 1]];
-const REACH = 2; // the scene spans -REACH to REACH on each axis; a scan's diagonal is 1
+class Stage {
+  camera = new Camera({});
+  canvas = byId("overlay");
+  view = { objects: [], selected: new Set(), hovered: null, truth: [] };
 
-function unpack(text, Type) {
-  return new Type(Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer);
-}
+  // `onpick(object, add)` and `onhover(object)` get null where there is no object.
+  constructor({ onpick, onhover }) {
+    const canvas = byId("surface"), gl = canvas.getContext("webgl2", { preserveDrawingBuffer: true });
+    byId("no-webgl").hidden = Boolean(gl);
+    this.surface = gl && new Surface(gl);
+    canvas.addEventListener("webglcontextlost", (event) => event.preventDefault()); // so that it may return
+    canvas.addEventListener("webglcontextrestored", () => ((this.surface = new Surface(gl)), this.redraw()));
 
-// The patches below the cut. Each is nine numbers: its centre, and the vectors from there to two of its sides.
-function surface(scan, cut) {
-  const patches = Float32Array.from(unpack(scan.patches, Int16Array), (value) => value / scan.unit);
-  const rgb = unpack(scan.rgb, Uint8Array), top = cut < 1 ? (cut - 0.5) * scan.extent[2] : Infinity;
-  const mesh = { x: [], y: [], z: [], i: [], j: [], k: [], facecolor: [] };
-  for (let row = 0; row < rgb.length / 3; row++) {
-    const [x, y, z, ux, uy, uz, vx, vy, vz] = patches.subarray(9 * row, 9 * row + 9), first = mesh.x.length;
-    if (z > top) continue;
-    for (const [a, b] of SQUARE) {
-      mesh.x.push(x + a * ux + b * vx);
-      mesh.y.push(y + a * uy + b * vy);
-      mesh.z.push(z + a * uz + b * vz);
+    const objectAt = (event) => event && this.drawn?.objectAt([event.offsetX / this.zoom, event.offsetY / this.zoom]);
+    listen(this.canvas, {
+      move: (change) => this.look(change(this.camera)),
+      point: (event) => onhover(objectAt(event) ?? null),
+      click: (event) => onpick(objectAt(event) ?? null, event.shiftKey),
+    });
+    new ResizeObserver(() => this.refit()).observe(this.canvas);
+    byId("cut").oninput = byId("show-truth").onchange = () => this.redraw();
+    byId("show-callouts").onchange = () => this.refit();
+    byId("reset").onclick = () => this.reset();
+    byId("save").onclick = () => this.save();
+  }
+
+  // Put a scene of `viewer.scene_data` on the stage, framed with the objects that are shown.
+  open(scene) {
+    this.scene = scene;
+    this.mesh = triangulate(scene);
+    byId("cut").value = scene.cut;
+    byId("truth-switch").hidden = !scene.truth.length;
+    this.reset();
+  }
+
+  // Change any of `objects` (best first), `selected` (a set of them), `hovered` and `truth`.
+  show(view) {
+    Object.assign(this.view, view);
+    this.canvas.classList.toggle("pointing", Boolean(this.view.hovered));
+    this.redraw();
+  }
+
+  // Bring some objects into view, clear of the callouts and large enough to see. A nudge is tried first.
+  reveal(objects) {
+    const points = objects.flatMap((object) => object.corners), { free } = this.overlay(), from = this.camera;
+    const reach = Math.min(SURROUNDINGS / this.scene.metres, 0.15), [x, y, z] = mix(...bounds(points), 0.5);
+    const around = SQUARE.map(([a, b]) => [x + a * reach, y + b * reach, z]);
+    const to = from.nudged(points, free, this.size) ?? from.framing([...points, ...around], free, this.size);
+    const start = performance.now();
+    const fly = () => {
+      const share = FLIGHT ? Math.min((performance.now() - start) / FLIGHT, 1) : 1;
+      this.look(from.towards(to, share * (2 - share)));
+      if (share < 1) this.flight = requestAnimationFrame(fly);
+    };
+    fly();
+  }
+
+  // From above and across the scan's long side, as near as shows all of it but its strays.
+  reset() {
+    const { extent } = this.scene, { positions } = this.mesh, { free } = this.overlay();
+    const points = this.view.objects.flatMap((object) => object.corners);
+    for (let at = 0; at < positions.length; at += 12 * Math.ceil(positions.length / 36000)) {
+      const [x, y, z] = extent.map((length, i) => clamp(positions[at + i], -length / 2, length / 2));
+      points.push([x, y, Math.min(z, this.top)]);
     }
-    const color = `rgb(${rgb.subarray(3 * row, 3 * row + 3).join()})`;
-    mesh.i.push(first, first);
-    mesh.j.push(first + 1, first + 2);
-    mesh.k.push(first + 2, first + 3);
-    mesh.facecolor.push(color, color);
+    const wide = free[1][0] - free[0][0] >= 0.8 * (free[1][1] - free[0][1]);
+    const camera = new Camera({ yaw: (extent[0] >= extent[1]) === wide ? 0.3 : 0.3 + Math.PI / 2 });
+    this.look((this.home = points.length > 1 ? camera.framing(points, free, this.size) : camera));
   }
-  const lighting = { ambient: 1, diffuse: 0, specular: 0, fresnel: 0 }; // the colours are shaded already
-  return { type: "mesh3d", hoverinfo: "skip", flatshading: true, lighting, ...mesh };
-}
 
-// From above and across the room's long side, far enough to see all of it.
-function homeCamera(scan) {
-  const distance = 1.38 * Math.max(1, (1.1 * plot.clientHeight) / (plot.clientWidth || 1));
-  const [x, y] = scan.extent[0] >= scan.extent[1] ? [0.22, -0.62] : [0.62, 0.22];
-  const drop = -0.09;
-  return {
-    eye: { x: x * distance, y: y * distance, z: 0.75 * distance + drop },
-    center: { x: 0, y: 0, z: drop },
-    up: { x: 0, y: 0, z: 1 },
-  };
-}
-
-function drawScan(scan, cut, camera) {
-  const axis = () => ({ visible: false, showspikes: false, range: [-REACH, REACH] });
-  const scene = {
-    xaxis: axis(), yaxis: axis(), zaxis: axis(), camera, dragmode: "turntable", hovermode: false,
-    aspectmode: "manual", aspectratio: { x: 2 * REACH, y: 2 * REACH, z: 2 * REACH },
-  };
-  const layout = { scene, margin: { l: 0, r: 0, t: 0, b: 0 } };
-  return Plotly.react(plot, [surface(scan, cut)], layout, { displayModeBar: false, responsive: true });
-}
-
-// Plotly has no public camera matrices. These are the ones that place its own 3D annotations.
-const glScene = () => plot._fullLayout?.scene?._scene;
-const matrices = () => glScene()?.glplot?.cameraParams;
-
-// A function from a position to its pixel, or to null behind the camera.
-function projector() {
-  const { model, view, projection } = matrices(), scale = glScene().dataScale;
-  const width = plot.clientWidth, height = plot.clientHeight;
-  const times = (v, m) => v.map((_, row) => v.reduce((sum, value, column) => sum + m[4 * column + row] * value, 0));
-  return (position) => {
-    const [x, y, , w] = [model, view, projection].reduce(times, [...position.map((p, i) => p * scale[i]), 1]);
-    return w > 0 ? [((1 + x / w) * width) / 2, ((1 - y / w) * height) / 2] : null;
-  };
-}
-
-// A box on the screen: SVG paths of its near and far faces, its area, and the middle of its highest face.
-function outline(corners, project) {
-  const pixels = corners.map(project), shape = { front: "", back: "", area: 0, anchor: null };
-  if (pixels.includes(null)) return shape;
-  for (const face of FACES) {
-    const [a, b, c, d] = face.map((row) => pixels[row]);
-    const area = (c[1] - a[1]) * (d[0] - b[0]) - (c[0] - a[0]) * (d[1] - b[1]);
-    shape[area > 0 ? "front" : "back"] += `M${a}L${b}L${c}L${d}Z`;
-    shape.area += Math.abs(area);
+  refit() {
+    if (this.camera === this.home) this.reset();
+    else this.redraw();
   }
-  const lid = [...corners].sort((a, b) => b[2] - a[2]).slice(0, 4);
-  shape.anchor = project([0, 1, 2].map((axis) => lid.reduce((sum, corner) => sum + corner[axis] / 4, 0)));
-  return shape;
+
+  look(camera) {
+    cancelAnimationFrame(this.flight);
+    this.camera = camera;
+    this.redraw();
+  }
+
+  // On a large screen the marks grow with the stage, so that a saved picture's text stays legible in print.
+  get zoom() {
+    return clamp(Math.min(this.canvas.clientWidth / 1050, this.canvas.clientHeight / 700), 1, 1.5);
+  }
+
+  get size() {
+    return [this.canvas.clientWidth, this.canvas.clientHeight].map((length) => Math.max(length, 1) / this.zoom);
+  }
+
+  get top() {
+    const cut = byId("cut").valueAsNumber;
+    return cut < 1 ? (cut - 0.5) * this.scene.extent[2] : 9;
+  }
+
+  overlay(context = this.canvas.getContext("2d"), print = false) {
+    const truth = byId("show-truth").checked ? this.view.truth : [];
+    return new Overlay(context, this.size, { ...this.view, print, truth, callouts: byId("show-callouts").checked });
+  }
+
+  // Size a canvas at `scale` times the stage, draw the surface to match, and return the canvas's context.
+  prepare(canvas, scale) {
+    const pixels = this.size.map((length) => Math.round(length * scale)), context = canvas.getContext("2d");
+    this.surface?.draw(this.mesh, this.camera, this.top, pixels);
+    resize(canvas, pixels);
+    context.setTransform(scale, 0, 0, scale, 0, 0);
+    context.clearRect(0, 0, ...this.size.map((length) => length + 1));
+    return context;
+  }
+
+  redraw() {
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => {
+      if (!this.scene) return;
+      this.drawn = this.overlay(this.prepare(this.canvas, this.zoom * Math.min(devicePixelRatio, 2)));
+      this.drawn.draw(this.camera);
+      const called = this.drawn.lines.size, chosen = this.view.selected.size;
+      byId("crowded").value = called && called < chosen ? `Callouts fit for the last ${called} of ${chosen} selected.` : "";
+      byId("cut-value").value = `${Math.round(100 * byId("cut").value)}%`;
+    });
+  }
+
+  // Download the view as a PNG on white, without margins.
+  save() {
+    const context = this.prepare(document.createElement("canvas"), PICTURE / Math.max(...this.size));
+    context.fillStyle = "#fff";
+    context.fillRect(0, 0, PICTURE, PICTURE);
+    context.drawImage(byId("surface"), 0, 0, ...this.size);
+    this.overlay(context, true).draw(this.camera);
+    const download = `${this.scene.name}.png`;
+    cropped(context).toBlob((blob) => {
+      Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download }).click();
+    });
+    this.redraw();
+  }
 }
 
-// Call `moved` whenever the camera or the window has changed.
-function followCamera(moved) {
-  let last;
-  (function check() {
-    const now = matrices() && `${matrices().view} ${matrices().projection} ${matrices().model} ${plot.clientWidth}`;
-    if (now && now !== last) moved();
-    last = now;
-    requestAnimationFrame(check);
-  })();
+// A canvas with the part of a drawing that is not white.
+function cropped(context) {
+  const { width, height } = context.canvas, margin = 8;
+  const pixels = new Int32Array(context.getImageData(0, 0, width, height).data.buffer), ends = [];
+  for (let y = 0; y < height; y++) {
+    const row = pixels.subarray(y * width, (y + 1) * width), inked = (pixel) => pixel !== -1;
+    const first = row.findIndex(inked);
+    if (first >= 0) ends.push([first, y], [row.findLastIndex(inked), y]);
+  }
+  if (!ends.length) return context.canvas;
+  const [low, high] = bounds(ends), canvas = document.createElement("canvas");
+  const [left, top] = low.map((value) => Math.max(value - margin, 0));
+  resize(canvas, [Math.min(high[0] + margin, width) - left, Math.min(high[1] + margin, height) - top]);
+  canvas.getContext("2d").drawImage(context.canvas, -left, -top);
+  return canvas;
 }

@@ -1,0 +1,104 @@
+// A scan's points as patches of surface, in WebGL. Their colours are shaded already.
+
+const VERTEX_SHADER = `#version 300 es
+  layout(location = 0) in vec3 position;
+  layout(location = 1) in vec3 rgb;
+  uniform mat3 axes;
+  uniform vec3 eye;
+  uniform vec2 focal, center;
+  uniform float near;
+  out vec3 color;
+  out float height;
+  void main() {
+    vec3 seen = (position - eye) * axes;
+    gl_Position = vec4(seen.xy * focal + center * seen.z, seen.z - 2.0 * near, seen.z);
+    color = rgb;
+    height = position.z;
+  }`;
+const FRAGMENT_SHADER = `#version 300 es
+  precision highp float;
+  uniform float top;
+  in vec3 color;
+  in float height;
+  out vec4 pixel;
+  void main() {
+    if (height > top) discard;
+    pixel = vec4(color, 1);
+  }`;
+const SQUARE = [[-1, -1], [1, -1], [1, 1], [-1, 1]], TRIANGLES = [0, 1, 2, 0, 2, 3];
+
+function unpack(text, Type) {
+  const letters = atob(text), bytes = new Uint8Array(letters.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = letters.charCodeAt(i);
+  return new Type(bytes.buffer);
+}
+
+// A scene's patches as triangles. A patch is nine numbers: its centre, and the vectors from there to two sides.
+function triangulate(scene) {
+  const patches = unpack(scene.patches, Int16Array), rgb = unpack(scene.rgb, Uint8Array), count = rgb.length / 3;
+  const positions = new Float32Array(12 * count), colors = new Uint8Array(16 * count), indices = new Uint32Array(6 * count);
+  for (let row = 0; row < count; row++) {
+    SQUARE.forEach(([a, b], corner) => {
+      for (let i = 0, at = 9 * row; i < 3; i++, at++) {
+        positions[12 * row + 3 * corner + i] = (patches[at] + a * patches[at + 3] + b * patches[at + 6]) / scene.unit;
+        colors[16 * row + 4 * corner + i] = rgb[3 * row + i];
+      }
+    });
+    TRIANGLES.forEach((corner, i) => (indices[6 * row + i] = 4 * row + corner));
+  }
+  return { positions, colors, indices };
+}
+
+class Surface {
+  constructor(gl) {
+    this.gl = gl;
+    this.program = gl.createProgram();
+    for (const [type, source] of [[gl.VERTEX_SHADER, VERTEX_SHADER], [gl.FRAGMENT_SHADER, FRAGMENT_SHADER]]) {
+      const shader = gl.createShader(type);
+      gl.shaderSource(shader, source);
+      gl.compileShader(shader);
+      gl.attachShader(this.program, shader);
+    }
+    gl.linkProgram(this.program);
+    gl.useProgram(this.program);
+    gl.enable(gl.DEPTH_TEST);
+    gl.clearColor(1, 1, 1, 1);
+    gl.bindBuffer(gl.ELEMENT_ARRAY_BUFFER, gl.createBuffer());
+    this.buffers = [[gl.FLOAT, false, 12], [gl.UNSIGNED_BYTE, true, 4]].map((format, location) => {
+      const buffer = gl.createBuffer();
+      gl.bindBuffer(gl.ARRAY_BUFFER, buffer);
+      gl.vertexAttribPointer(location, 3, ...format, 0);
+      gl.enableVertexAttribArray(location);
+      return buffer;
+    });
+  }
+
+  // Draw the part of `mesh` below the height `top`, unless the canvas shows just that.
+  draw(mesh, camera, top, [width, height]) {
+    const { gl } = this, state = [mesh, JSON.stringify(camera), top, width, height];
+    if (state.every((value, i) => value === this.drawn?.[i])) return;
+    if (mesh !== this.drawn?.[0]) {
+      [mesh.positions, mesh.colors].forEach((values, location) => {
+        gl.bindBuffer(gl.ARRAY_BUFFER, this.buffers[location]);
+        gl.bufferData(gl.ARRAY_BUFFER, values, gl.STATIC_DRAW);
+      });
+      gl.bufferData(gl.ELEMENT_ARRAY_BUFFER, mesh.indices, gl.STATIC_DRAW);
+    }
+    this.drawn = state;
+    resize(gl.canvas, [width, height]);
+    const uniform = (name) => gl.getUniformLocation(this.program, name);
+    gl.uniformMatrix3fv(uniform("axes"), false, camera.axes.flat());
+    gl.uniform3fv(uniform("eye"), camera.eye);
+    gl.uniform2f(uniform("focal"), (2 * FOCAL * height) / width, 2 * FOCAL);
+    gl.uniform2f(uniform("center"), 2 * camera.center[0] - 1, 1 - 2 * camera.center[1]);
+    gl.uniform1f(uniform("near"), camera.distance / 20);
+    gl.uniform1f(uniform("top"), top);
+    gl.viewport(0, 0, gl.drawingBufferWidth, gl.drawingBufferHeight);
+    gl.clear(gl.COLOR_BUFFER_BIT | gl.DEPTH_BUFFER_BIT);
+    gl.drawElements(gl.TRIANGLES, mesh.indices.length, gl.UNSIGNED_INT, 0);
+  }
+}
+
+function resize(canvas, [width, height]) {
+  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+}

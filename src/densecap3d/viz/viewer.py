@@ -1,0 +1,73 @@
+"""What offline pages share: a scan as the 3D stage reads it, and the assembly of one HTML file.
+
+A page is the stage with a panel beside it. `NAME.html`, `NAME.css` and `NAME.js` in this package make the
+panel, and the script drives the `Stage` of `stage.js`.
+"""
+
+import json
+from base64 import b64encode
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from densecap3d.structures.classes import CLASSES
+from densecap3d.structures.scan import Scan
+from densecap3d.viz.patches import Patches, make_patches
+from densecap3d.viz.view import CORNERS, View, thin
+
+SCRIPTS = ("camera.js", "surface.js", "overlay.js", "stage.js")
+PAGE_POINTS = 1_500_000  # shared among a page's scans; 28 bytes each
+ROOM_POINTS, FLOOR_POINTS = 90_000, 400_000  # the most for one scan, which grows with its area
+DENSITY = 1000  # points per square metre of floor
+UNIT = 16_000  # positions are stored as int16, in this many steps to the scan's diagonal
+
+
+def assemble(panel: str, data: Any) -> str:
+    """A page that needs no other file and no network. The script of `panel` finds `data` as `DATA`."""
+
+    def read(*names: str) -> str:
+        return "\n".join(files("densecap3d.viz").joinpath(name).read_text(encoding="utf-8") for name in names)
+
+    return Template(read("viewer.html")).substitute(
+        style=read("viewer.css", f"{panel}.css"),
+        panel=read(f"{panel}.html"),
+        # Without a "<", no text can end the element that holds it.
+        data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),
+        script=read(*SCRIPTS, f"{panel}.js"),
+    )
+
+
+def scene_data(scan: Scan, view: View, scans: int = 1) -> dict[str, Any]:
+    """A scan's surface and true boxes in the frame of `view`, for a page with that many `scans`."""
+    area = view.extent[:2].prod() * view.metres**2
+    rows = thin(scan, min(int(np.clip(DENSITY * area, ROOM_POINTS, FLOOR_POINTS)), PAGE_POINTS // scans))
+    normals = None if scan.normals is None else np.nan_to_num(scan.normals[rows]) @ view.axes.T
+    patches = make_patches(*view.cloud(scan, rows), normals)
+    truth = []
+    if (true := scan.objects) is not None:
+        names = [CLASSES[label] for label in true.label]
+        boxes = view.place(true.center[:, None] + true.size[:, None] * CORNERS).round(5).tolist()
+        truth = [{"label": name, "corners": corners} for name, corners in zip(names, boxes, strict=True)]
+    return {
+        "name": scan.name,
+        "points": len(scan.xyz),
+        "extent": view.extent.tolist(),
+        "metres": view.metres,
+        "unit": UNIT,
+        "cut": _cut(patches, view.extent[2]),
+        "patches": _packed((np.hstack(patches[:3]).clip(-2, 2) * UNIT).round(), "<i2"),
+        "rgb": _packed(patches.rgb, "u1"),
+        "truth": truth,
+    }
+
+
+def _cut(patches: Patches, height: float) -> float:
+    """The share of the height to show at first: all of it, unless a ceiling would hide the room."""
+    area, z = np.abs(np.cross(patches.u, patches.v)[:, 2]), patches.center[:, 2]  # as seen from above
+    return 0.75 if area[z > height / 4].sum() > 0.4 * area[z < -height / 4].sum() else 1.0
+
+
+def _packed(values: np.ndarray, dtype: str) -> str:
+    return b64encode(values.astype(dtype).tobytes()).decode()
