@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import combinations
 
 import numpy as np
@@ -8,7 +8,7 @@ from tests.viz.samples import MARKUP, crowd, two_boxes
 from tests.viz.screen import DESKTOP, PHONE, drag, lid, place, settle, surface, texts, touch, written
 
 from densecap3d import viz
-from densecap3d.structures.scan import Scan
+from densecap3d.structures.scan import Objects, Scan
 from densecap3d.viz.colors import USUAL
 
 
@@ -62,9 +62,8 @@ def test_the_mouse_turns_pans_and_never_goes_under_the_floor(show):
 
     page.click("#reset")
     drag(page, (300, 500), (300, 5))
-    pixels = surface(page)
-    floor = (np.ptp(pixels, axis=2) < 5) & (pixels[..., 0] < 200)
-    assert np.nonzero(floor)[0].mean() > np.nonzero(lid(pixels, "blue"))[0].mean() + 10
+    assert between(page)[1] > 0  # from below, the far box would be the lower one
+    assert lid(surface(page), "blue").any()
     page.fill("#cut", "0.4")
     assert not lid(surface(page), "blue").any()
 
@@ -164,7 +163,7 @@ def test_a_chosen_object_comes_into_view_and_out_from_under_its_callout(show, de
 
 
 def test_two_fingers_zoom_and_one_turns_on_a_phone(show):
-    page = show(crowd(), two_boxes(), device=PHONE)
+    page = show(crowd(), crowd(), two_boxes(), device=PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     for control in ("#save", "#words", "#list li:first-child .label"):
         box = page.locator(control).bounding_box()
@@ -173,6 +172,7 @@ def test_two_fingers_zoom_and_one_turns_on_a_phone(show):
     page.select_option("#picker", index=1)
     assert page.locator("#picker").bounding_box()["y"] > page.locator("aside").bounding_box()["y"]
 
+    page.select_option("#picker", index=2)
     home = between(page)
     touch(page, *([(195 - gap, 230), (195 + gap, 230)] for gap in (50, 60, 70)))
     assert between(page) == pytest.approx(1.4 * home, rel=0.1)
@@ -183,15 +183,17 @@ def test_two_fingers_zoom_and_one_turns_on_a_phone(show):
 
 
 def test_true_boxes_are_named_clear_of_the_numbers(show):
-    page = show()
+    room = two_boxes()
+    twice = Objects(*(np.repeat(column, 2, 0) for column in astuple(room.scan.objects)))
+    page = show(replace(room, scan=replace(room.scan, objects=twice)))
     page.uncheck("#show-callouts")
     assert texts(page) == ["1", "2"]
     page.check("#show-truth")
-    assert sorted(texts(page)) == ["1", "2", "chair", "table"]
+    assert set(texts(page)) == {"1", "2", "chair", "table"}
     for (_, a, _), (_, b, _) in combinations(written(page), 2):
         assert a[2] < b[0] or b[2] < a[0] or a[3] + 8 < b[1] or b[3] + 8 < a[1]
     page.select_option("#class", "table")
-    assert sorted(texts(page)) == ["2", "table"]
+    assert set(texts(page)) == {"2", "table"}
 
 
 def test_many_selected_keep_whole_words_and_another_scan_starts_at_its_top(show):
