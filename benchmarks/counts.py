@@ -113,7 +113,7 @@ def fit(model: str, rooms: Path, folder: Path, *flags: str, callback: Callback |
 
 
 def eager_operations(model: str, rooms: Path, folder: Path) -> dict[str, Counter[str]]:
-    """By phase, each operation's count. Untrained captions run to the length limit, so this is SCST's most."""
+    """By phase, each operation's count. SCST's is its most: untrained captions do not end."""
     operations = Operations()
     with (
         operations.as_one(numba_backend, "farthest_point_sample", "point operations"),

@@ -44,7 +44,7 @@ def _narrowed_einsum(equation: str, operands: list[Tensor], **kwargs: Any) -> Te
 
 @contextmanager
 def as_on_a_gpu(fused_dropout: bool = True) -> Iterator[None]:
-    """With `fused_dropout`, dropout is one operation as on CUDA, and attention one that leaves its own out."""
+    """With `fused_dropout`, dropout and attention are one operation each; attention drops nothing."""
     attention = F.scaled_dot_product_attention
     fused = {
         "dropout": lambda values, rate: torch.native_dropout(values, rate, True)[0],

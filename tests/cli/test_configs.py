@@ -25,7 +25,8 @@ def config(tmp_path):
 
 
 def test_a_key_with_nothing_under_it_changes_nothing(config):
-    blank = "schedule:\n  scst:\n    # epochs: 1\n  mle: {}\ndata:\nwandb:\nevaluation:\ntrainer:\nmodel:\n  init_args:\n    network:\n"
+    blank = "schedule:\n  scst:\n    # epochs: 1\n  mle: {}\ndata:\nwandb:\nevaluation:\ntrainer:\n"
+    blank += "model:\n  init_args:\n    network:\n"
     assert (
         parse("fit", [config(blank)]).trainer.record.config
         == parse("fit", [config("")]).trainer.record.config

@@ -206,6 +206,10 @@ TRIED_ELSEWHERE = (
 TRIED_ELSEWHERE += ("compile.enabled", "evaluation.meteor")
 
 
+def flag(name, value):
+    return f"--{name.removesuffix('.class_path')}={value if isinstance(value, str) else json.dumps(value)}"
+
+
 def other_value(name, value):
     for key in (name, name.rpartition(".")[2]):
         if key in OTHER_VALUES:
@@ -233,7 +237,13 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
             ):
                 continue
             try:
-                refused(resume(stopped, f"--{name}={json.dumps(other := other_value(name, value))}"), capsys)
+                message = refused(resume(stopped, flag(name, other := other_value(name, value))), capsys)
+                assert (
+                    "last.ckpt" in message
+                    or name.rpartition(".")[2] in message.lower()
+                    or name.startswith("data.")
+                ), name
+                assert "Parser key" not in message, name
             except Accepted:
                 accepted[name] = other
     assert not [name for name in accepted if name.startswith(("seed", "model.network", "schedule.detect"))]
@@ -241,7 +251,7 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
 
     # The record is read off the objects that run, so what it holds has reached them.
     del accepted["schedule.scst.optimizer"]  # which cannot go with `decoupled: false`
-    main(resume(stopped, *(f"--{name}={json.dumps(value)}" for name, value in accepted.items())))
+    main(resume(stopped, *(flag(name, value) for name, value in accepted.items())))
     report = results(stopped)
     recorded = {name: change for name, (change,) in report["changes"].items()}
     for name, value in accepted.items():

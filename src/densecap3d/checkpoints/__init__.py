@@ -1,1 +1,1 @@
-"""Checkpoints: their format, the published ones, and the networks that they rebuild. None of it needs Lightning."""
+"""Checkpoints: their format, the published ones, and the networks that they rebuild, without Lightning."""

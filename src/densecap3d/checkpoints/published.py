@@ -14,7 +14,8 @@ from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo, is_ours
 from densecap3d.checkpoints.rebuild import rebuild
 from densecap3d.checkpoints.renaming import SPACAP3D, VOTE2CAP, VOTE2CAP_PP, rename
 from densecap3d.checkpoints.settings import class_path, to_plain
-from densecap3d.formats.tensors import load_tensors
+from densecap3d.formats.downloads import Published, cache_folder, fetch, published
+from densecap3d.formats.tensors import load_tensors, save_tensors
 from densecap3d.formats.vocabulary import read_vocabulary
 from densecap3d.models.bica import BiCAConfig
 from densecap3d.models.detr import DetrConfig
@@ -49,7 +50,9 @@ class Recognised(NamedTuple):
 
 
 def open_weights(path: Path) -> Checkpoint:
-    """One of our checkpoints, or a published detector, which needs no vocabulary to be imported."""
+    """One of our checkpoints, a published detector's file, or any published weights by their name."""
+    if named := published(path):
+        return _by_name(str(path), named)
     content = _load(path)
     return Checkpoint.of(content, path) if is_ours(content) else _convert(content, path, None, "vote")
 
@@ -68,6 +71,21 @@ def import_weights(
     if is_ours(content):
         raise InputError(f"{path} is a densecap3d checkpoint already")
     return _convert(content, path, vocabulary, position)
+
+
+def _by_name(name: str, named: Published) -> Checkpoint:
+    """Fetch and import the authors' file, once."""
+    if named.gives not in ("boxes", "captions"):
+        raise InputError(f"{name} gives {named.gives}, and no boxes")
+    if not (path := cache_folder() / f"{name}.ckpt").exists():
+        file, words = fetch(named.weights), named.vocabulary and fetch(named.vocabulary)
+        try:
+            save_tensors(import_weights(file, words).content, path)
+        except InputError as error:
+            raise InputError(
+                f"{error}. Delete that file to fetch it again from {named.weights.url}"
+            ) from None
+    return Checkpoint.read(path)
 
 
 def _load(path: Path) -> Any:

@@ -55,7 +55,7 @@ def to_plain(value: Any, name: str = "a setting") -> Any:
 
 
 def constructed_class(value: Any, name: str = "a part") -> type:
-    """The class itself, or that of a partial. The command line's parser puts functions of its own before it."""
+    """The class itself, or that of a partial. The command line's parser puts its own functions first."""
     calls = [value.func, *value.args] if isinstance(value, partial) else [value]
     if not isinstance(calls[-1], type) or (
         len(calls) > 1 and not calls[0].__module__.startswith("jsonargparse")

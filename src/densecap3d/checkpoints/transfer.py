@@ -92,7 +92,7 @@ def transfer(
     """
     with checkpoint.reading_settings():
         ours, theirs = Meaning(own), Meaning(checkpoint.info)
-    taken, notes = [], {}
+    taken, notes = list[str](), dict[str, Any]()
     for prefix, module in parts.items():
         part, weights = prefix.removeprefix("network."), checkpoint.weights(f"{prefix}.")
         same_class = ours.part_class(part) == theirs.part_class(part)

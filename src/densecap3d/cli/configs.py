@@ -31,7 +31,7 @@ class Config(NamedTuple):
 
 def read_config(path: Path) -> Config:
     """Read a file. A key that stands twice is refused, and one with nothing under it is left out."""
-    source, seen, blank = read_text(path), set(), []
+    source, seen, blank = read_text(path), set[str](), list[str]()
     dropped = FIRST_FORMAT_UPLOADS if source.startswith(FIRST_FORMAT_HEADER) else {}
 
     def cleaned(node: yaml.Node, prefix: str) -> yaml.Node:

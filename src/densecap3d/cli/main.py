@@ -20,6 +20,7 @@ COMMANDS = {
     "compare": ("compare", "put runs or result files in one table"),
     "synth": ("synth", "generate furnished rooms with captions"),
     "multiview": ("multiview", "make the 2D input from posed RGB-D frames"),
+    "weights": ("weights", "list the published weights that commands take by name"),
     "import-weights": ("import_weights", "turn a published checkpoint into ours"),
     "doctor": ("doctor", "try each device, back end and runtime"),
 }

@@ -27,7 +27,7 @@ def run(command: str, args: list[str]) -> None:
         "--frames", type=Path, required=True, metavar="DIR", help="holds a folder or .sens file for each scan"
     )
     add("--out", type=Path, required=True, metavar="FILE", help="the HDF5 file to write or to add to")
-    add("--weights", required=True, metavar="FILE", help="ENet's weights, scannetv2_enet.pth")
+    add("--weights", required=True, metavar="NAME_OR_FILE", help="`enet` to fetch ENet's, or their file")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     add("--every", type=int, metavar="N", help="take every Nth frame (default: 20 for a video, or else 1)")
     options = parser.parse_args(args)

@@ -27,7 +27,7 @@ SECTIONS = {
     "saving": Saving,
     "compile": Compilation,
 }
-"""The sections beside `model`, `data` and `trainer` that a checkpoint brings. It must never turn on uploads."""
+"""What a checkpoint brings beside `model`, `data` and `trainer`. It must never turn on uploads."""
 
 
 def saved_config(checkpoint: Checkpoint, resuming: bool) -> dict[str, Any]:

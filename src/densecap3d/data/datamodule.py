@@ -187,7 +187,7 @@ class ScanDataModule(LightningDataModule):
             raise RuntimeError(
                 "assign the datamodule's `epoch` before training, as the schedule callback does"
             )
-        if self.trainer and self.trainer.overfit_batches:  # the very same batches in every epoch
+        if getattr(self.trainer, "overfit_batches", 0):  # the very same batches in every epoch
             epoch = replace(epoch, number=0, augmentation=Augmentation())
         names = self.scene_ids("train", described=epoch.captions != 0)
         order = generator("order", self._seed, epoch.number).permutation(len(names))

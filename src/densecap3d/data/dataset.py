@@ -88,7 +88,7 @@ class Captions:
 
 
 class BatchDataset(Dataset):
-    """Maps a list of draws to their batch. With a caption `length`, batches are padded to a few fixed shapes."""
+    """Maps a list of draws to their batch. With a caption `length`, that is padded to one of a few shapes."""
 
     def __init__(self, scans: Scans, inputs: Inputs, captions: Captions, length: int | None = None) -> None:
         self.scans, self.inputs, self.captions, self.length = scans, inputs, captions, length
@@ -107,11 +107,6 @@ class BatchDataset(Dataset):
         slots, boxes = count, max(1, *(len(sample["label"]) for sample in samples))
         if self.length:
             slots, boxes = _bucket(count) * bool(draws[0].captions), _bucket(boxes)
-        # Padding repeats the real captions, so that it leaves batch norm's statistics about as they are.
-        words, caption_scene, caption_box = (
-            torch.from_numpy(np.resize(values, (slots, *values.shape[1:])))
-            for values in (words, caption_scene, caption_box)
-        )
         grouping = self.inputs.grouping
         return Batch(
             scene_ids=[draw.scene_id for draw in draws],
@@ -120,11 +115,12 @@ class BatchDataset(Dataset):
             groups=ops.group(points[..., :3], grouping) if grouping else None,
             point_box=point_box,
             turn=turn,
-            caption_words=words,
-            caption_scene=caption_scene,
-            caption_box=caption_box,
+            caption_words=_repeat(words, slots),
+            caption_scene=_repeat(caption_scene, slots),
+            caption_box=_repeat(caption_box, slots),
             caption_mask=torch.arange(slots) < count,
             caption_keys=list(keys),
+            given=None,
             **{name: _pad([sample[name] for sample in samples], boxes) for name in BOX_FIELDS},
         )
 
@@ -163,6 +159,11 @@ class BatchDataset(Dataset):
 
 def _bucket(count: int) -> int:
     return max(-(-count // BUCKET), 1) * BUCKET
+
+
+def _repeat(rows: np.ndarray, slots: int) -> Tensor:
+    """Pad captions with copies of the real ones, which leaves batch norm's statistics about as they are."""
+    return torch.from_numpy(np.resize(rows, (slots, *rows.shape[1:])))
 
 
 def _pad(arrays: list[np.ndarray], slots: int) -> Tensor:

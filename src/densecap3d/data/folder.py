@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 ROOM = (0.7, 50, 5)
 """The least and greatest width and the greatest height in metres of a scan that states no scale."""
-TEXTURES = (".mtl", ".png", ".jpg", ".jpeg", ".tga", ".bmp", ".tif", ".tiff", ".webp")
+TEXTURES = (".mtl", ".bin", ".png", ".jpg", ".jpeg", ".tga", ".bmp", ".tif", ".tiff", ".webp")
 
 
 def is_plain_folder(root: Path, *, holds_scannet: bool) -> bool:
@@ -108,7 +108,9 @@ class PlainFolder(Source):
 
     def _scan(self, name: str) -> Path:
         paths = self._scans.get(name, [])
-        paths = [path for path in paths if path.is_file()] or paths  # a folder beside a mesh has its textures
+        # Beside a mesh, a folder has its textures, and one of these files its buffers or notes.
+        paths = [path for path in paths if path.is_file()] or paths
+        paths = [path for path in paths if path.suffix.lower() not in (".bin", ".txt", ".csv")] or paths
         if not paths:
             raise InputError(f"{self.root / name}: no scan of this name, as {', '.join(READERS)} or a folder")
         if len(paths) > 1:

@@ -35,7 +35,8 @@ def match(logits: Tensor, center: Tensor, size: Tensor, batch: Batch, weights: M
     Non-finite costs count as very high.
     """
     boxes = center[:, :, None], size[:, :, None], batch.center[:, :, None], batch.size[:, :, None]
-    prob = logits.softmax(-1).mT.take_along_dim(batch.label[None, :, :, None].clamp(min=0), 2)
+    scene = torch.arange(len(batch.label), device=logits.device)[:, None]
+    prob = logits.softmax(-1).mT[:, scene, batch.label.clamp(min=0)]  # (L, B, K, P)
     cost = -weights.giou * box_giou(*boxes) - weights.label * prob
     if weights.center:
         cost += weights.center * (boxes[0] - boxes[2]).abs().sum(-1)
@@ -77,8 +78,9 @@ def set_losses(
     """
     assigned = assign(center, size, batch, matched, overlap)
     paired, slots = assigned >= 0, assigned.clamp(min=0)
-    true_center, true_size = (
-        values[None].take_along_dim(slots[..., None], 2) for values in (batch.center, batch.size)
+    scene = torch.arange(len(batch.label), device=slots.device)[:, None]
+    true_center, true_size, label = (
+        values[scene, slots] for values in (batch.center, batch.size, batch.label)
     )
     per_pair = {
         "giou": 1 - box_giou(center, size, true_center, true_size),
@@ -88,7 +90,7 @@ def set_losses(
     # A box that got no proposal counts too, as in the authors' code.
     pairs = _mean_over_processes(torch.maximum(paired.sum() / len(paired), batch.box_mask.sum())).clamp(min=1)
 
-    labels = torch.where(paired, batch.label[None].take_along_dim(slots, 2), logits.shape[-1] - 1)
+    labels = torch.where(paired, label, logits.shape[-1] - 1)
     weights = torch.where(paired, 1.0, background)
     entropy = F.cross_entropy(logits.flatten(0, 2), labels.flatten(), reduction="none").view_as(weights)
     cls = ((entropy * weights).sum((1, 2)) / weights.sum((1, 2))).sum()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from densecap3d.losses.votes import masked_mean
+from densecap3d.ops import batched_gather
 from densecap3d.structures.batch import Batch
 
 POSITIVE_WITHIN, NEGATIVE_BEYOND = 0.3, 0.6  # metres from a box's centre
@@ -43,7 +44,7 @@ def votenet_losses(
     box, positive, negative, _ = assignment
     label = batch.label.gather(1, box).clamp(min=0)
     mean = mean_sizes[label]
-    wanted = batch.size.take_along_dim(box[..., None], 1) / mean - 1
+    wanted = batched_gather(batch.size, box) / mean - 1
     residual = head["size_residual"].take_along_dim(label[..., None, None], 2).squeeze(2)
     heading = head["heading_residual"][..., 0]
     squared = _squared_distances_to_boxes(center, batch)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from densecap3d.ops import batched_gather
 from densecap3d.structures.batch import Batch
 
 THINNEST = 0.01  # metres added to a size, so that a flat box has a logarithm
@@ -24,7 +25,7 @@ def vote_loss(votes: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
     empty = xyz.new_zeros(len(xyz), batch.box_mask.shape[1] + 1, 3)
     low, high = (empty.scatter_reduce(1, slots, xyz, end, include_self=False) for end in ("amin", "amax"))
     seed_slots = batch.point_box.gather(1, seed_rows) + 1
-    targets = torch.take_along_dim((low + high) / 2, seed_slots[..., None], 1)
+    targets = batched_gather((low + high) / 2, seed_slots)
     return masked_mean((votes - targets).abs().sum(-1), seed_slots > 0)
 
 
@@ -33,6 +34,6 @@ def token_loss(logits: Tensor, log_size: Tensor, seed_rows: Tensor, batch: Batch
     slots = batch.point_box.gather(1, seed_rows)
     on_object, slots = slots >= 0, slots.clamp(min=0)
     labels = torch.where(on_object, batch.label.gather(1, slots), logits.shape[-1] - 1)
-    targets = (batch.size.take_along_dim(slots[..., None], 1) + THINNEST).log()
+    targets = (batched_gather(batch.size, slots) + THINNEST).log()
     errors = (log_size - targets).abs().sum(-1)
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten()) + masked_mean(errors, on_object)

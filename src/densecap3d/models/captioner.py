@@ -45,7 +45,7 @@ class Captioner(nn.Module, ABC):
     tokenizer: Tokenizer
 
     def setup(self, vocabulary: Vocabulary, exported: Mapping[str, str] | None) -> None:
-        """Choose the tokeniser, given the training captions' words and, from a checkpoint, what `export` gave."""
+        """Choose the tokeniser, given the training words and, from a checkpoint, what `export` gave."""
         self.tokenizer = vocabulary
 
     def export(self) -> dict[str, str]:

@@ -64,7 +64,7 @@ class CaptionDecoder(Captioner):
         return self.dropout(torch.add(positions, self.embedding(words), alpha=self.scale))
 
     def read(self, prompt: Prompt) -> tuple[Tensor, list[KeyValue]]:
-        """The (C, L, width) tokens before the words, and for each block the keys and values of the context."""
+        """The (C, L, width) tokens before the words, and each block's keys and values of the context."""
         start, context, rows = prompt
         if self.sos:
             sos = torch.full((len(start), 1), SOS, device=start.device)
@@ -104,7 +104,7 @@ class CaptionDecoder(Captioner):
         return self._score(self(inputs, memories, causal)[:, -steps:], captions)
 
     def _score(self, states: Tensor, captions: Tensor) -> Tensor:
-        """The log-probabilities of (C, G, T) captions, from the (C x G, T, hidden) states before each token."""
+        """The log-probabilities of (C, G, T) captions, from the (C x G, T, width) states before them."""
         states, tokens = states.flatten(0, 1), captions.flatten()
         if not ragged(tokens.device):
             losses = F.nll_loss(self.word_log_probs(states), tokens, ignore_index=PAD, reduction="none")

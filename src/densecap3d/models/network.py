@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -64,7 +65,8 @@ class Network(nn.Module, ABC, Generic[FoundT]):
         )
 
 
-class Architecture(ABC):
+@dataclass(frozen=True)
+class Architecture:
     """A dataclass of all the settings that shape a network. Those of its detector are under `detector`."""
 
     free: ClassVar[tuple[str, ...]] = ("*dropout", "*.centers", "*.neighbors", "caption_length")
@@ -72,6 +74,6 @@ class Architecture(ABC):
     replaced: ClassVar[dict[str, tuple[str, ...]]] = {}
     """For each part that can be handed in, patterns of the settings that only the model's own reads."""
 
-    @abstractmethod
     def build(self, channels: int, vocab_size: int, classes: Sequence[str], parts: Parts) -> Network[Any]:
         """The network for this many input channels and words; its detector alone for 0 words."""
+        raise NotImplementedError

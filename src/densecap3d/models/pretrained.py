@@ -1,5 +1,6 @@
 """A pretrained causal language model from Hugging Face as the captioner."""
 
+import inspect
 import json
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
@@ -159,6 +160,7 @@ class _PretrainedDecoding(Decoding):
     def __init__(self, captioner: PretrainedCaptioner, prefix: Tensor, count: int) -> None:
         self.captioner, self.count, self.inputs = captioner, count, prefix
         self.cache: Any = None
+        self.caches = "past_key_values" in inspect.signature(captioner.language_model.forward).parameters
         self._run(prefix)
         self._reorder(torch.arange(len(prefix), device=prefix.device).repeat_interleave(count))
         self.log_probs = self.log_probs.expand(-1, count, -1)
@@ -179,9 +181,9 @@ class _PretrainedDecoding(Decoding):
     def _run(self, inputs: Tensor) -> None:
         cache = {} if self.cache is None else {"past_key_values": self.cache}
         output = self.captioner.language_model(
-            inputs_embeds=inputs, use_cache=True, logits_to_keep=1, **cache
+            inputs_embeds=inputs, use_cache=self.caches, logits_to_keep=1, **cache
         )
-        self.cache = output.get("past_key_values")
+        self.cache = output.past_key_values if self.caches else None
         self.log_probs = self.captioner.word_log_probs(output.logits[:, -1:])
 
     def _reorder(self, rows: Tensor) -> None:

@@ -15,7 +15,7 @@ CHECK_INTERVAL = 16
 
 
 class Beams(NamedTuple):
-    """The search of C objects after some words. Each has G beams, and may have a greedy caption after them."""
+    """The search of C objects after some words. Each has G beams, and perhaps a greedy caption."""
 
     tokens: Tensor  # (C, G [+ 1], T)
     parents: Tensor  # (C, G [+ 1]) the row that each grew from
@@ -69,12 +69,9 @@ def search(
     banned, banned_last = _bans(rows, width, decoding.log_probs)
     sums = torch.full((count, width), -torch.inf, device=device)
     sums[:, 0] = 0
-    beams = Beams(
-        *(torch.full(shape, PAD, device=device) for shape in ((count, rows, length), *[(count, rows)] * 2)),
-        sums,
-        torch.full((count, best, length), PAD, device=device),
-        torch.full((count, best), -torch.inf, device=device),
-    )
+    tokens, ended = (torch.full((count, some, length), PAD, device=device) for some in (rows, best))
+    parents, words = torch.zeros(2, count, rows, dtype=torch.int64, device=device)
+    beams = Beams(tokens, parents, words, sums, ended, torch.full((count, best), -torch.inf, device=device))
     captions, objects = beams.tokens[:, : best + greedy].clone(), torch.arange(count, device=device)
     steps = torch.arange(length, device=device)
 

@@ -14,7 +14,7 @@ PLACE_CHANNELS = 5
 
 
 def nearest_tokens(found: DetectorOutput, scene: Tensor, proposal: Tensor, count: int) -> Tensor:
-    """The (C, count) tokens nearest to each proposal's query, nearest first, as rows of the flattened batch."""
+    """The (C, count) tokens nearest to each query, nearest first, as rows of the flattened batch."""
     found.scene.require(count, "local_tokens")
     xyz = found.scene.tokens.xyz
     distances = ops.squared_distances(found.detections.query_xyz[scene, proposal, None], xyz[scene])[:, 0]

@@ -1,4 +1,4 @@
-"""Vote2Cap-DETR++ (Chen et al., TPAMI 2024): queries of its own for the captions, and positions in the prompt."""
+"""Vote2Cap-DETR++ (Chen et al., TPAMI 2024): separate caption queries, and positions in the prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class Vote2CapPPConfig(Architecture):
 
 
 class CaptionQueries(nn.Module):
-    """A second set of queries in the detector's layers, which is told before each what the box queries hold."""
+    """A second set of queries in the detector's layers, told before each what the box queries hold."""
 
     def __init__(self, config: DetrConfig) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class CaptionQueries(nn.Module):
 
 
 class PositionPrompter(Recordable):
-    """Two prefix tokens, for the object and its position, and the scene's tokens by their rank in distance."""
+    """Two prefix tokens, for the object and its position, and the nearest tokens with their ranks."""
 
     ranks: Tensor
 

@@ -12,7 +12,9 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_weights
 from xxhash import xxh3_128_hexdigest
 
-from densecap3d.formats.limits import MAX_CHECKPOINT_BYTES, check_size
+from densecap3d.formats.downloads import fetch, published
+from densecap3d.formats.tensors import load_tensors
+from densecap3d.ops.devices import known_device
 from densecap3d.structures.errors import InputError
 
 MEAN, STD = (0.496342, 0.466664, 0.440796), (0.277856, 0.28623, 0.291129)
@@ -100,50 +102,48 @@ def _max_pool(x: Tensor) -> Tensor:
 
 
 def load_enet(weights: Path | str, device: torch.device | str = "cpu") -> ENet:
-    """The network in `scannetv2_enet.pth`, or in a file with its layout, on "cpu", "cuda" or "cuda:N"."""
-    check_size(weights := Path(weights), MAX_CHECKPOINT_BYTES)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if str(device) not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
-        raise InputError(f"there is no device {str(device)!r} here: choose from {', '.join(['cpu', *gpus])}")
+    """The published "enet", or the network in a file like its `scannetv2_enet.pth`, on that device."""
+    device = known_device(device)
+    weights = (
+        fetch(named.weights) if (named := published(weights)) and str(weights) == "enet" else Path(weights)
+    )
+    state = load_tensors(weights)
     with torch.random.fork_rng(devices=[]):  # building a network draws its first weights
         enet = ENet().eval().requires_grad_(False)
     try:
-        published = torch.load(weights, map_location="cpu", weights_only=True)
-        enet.load_state_dict(dict(_converted(published, enet)))
+        enet.load_state_dict(dict(_converted(state, enet)))
     except Exception:  # PyTorch raises whatever its parser runs into
         raise InputError(f"{weights}: damaged, or not ENet weights such as scannetv2_enet.pth") from None
     enet.file_xxh3 = xxh3_128_hexdigest(weights.read_bytes())
     return enet.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _converted(published: Mapping[str, Tensor], enet: ENet) -> Iterator[tuple[str, Tensor]]:
+def _converted(state: Mapping[str, Tensor], enet: ENet) -> Iterator[tuple[str, Tensor]]:
     """Our parameters, from the published file's numbered layers."""
 
     def merged(branch: str, layer: int) -> tuple[Tensor, Tensor]:
-        mean, variance, scale, shift = (published[f"{branch}{layer + 1}.{name}"] for name in NORM)
-        weight, bias = published[f"{branch}{layer}.weight"], published.get(f"{branch}{layer}.bias")
+        mean, variance, scale, shift = (state[f"{branch}{layer + 1}.{name}"] for name in NORM)
+        weight, bias = state[f"{branch}{layer}.weight"], state.get(f"{branch}{layer}.bias")
         return fuse_conv_bn_weights(weight, bias, mean, variance, EPS, scale, shift)
 
-    yield from ((f"stem.{name}", published[f"0.0.{name}"]) for name in ("weight", "bias"))
-    yield from ((f"after_stem.0.{name}", published[f"2.{name}"]) for name in NORM)
-    yield "after_stem.1.weight", published["3.weight"]
+    yield from ((f"stem.{name}", state[f"0.0.{name}"]) for name in ("weight", "bias"))
+    yield from ((f"after_stem.0.{name}", state[f"2.{name}"]) for name in NORM)
+    yield "after_stem.1.weight", state["3.weight"]
     for index in range(len(enet.blocks)):
         branch = f"{FIRST_BLOCK + index}.0.0."
-        split = int(
-            f"{branch}8.weight" in published
-        )  # two convolutions in the middle shift the later numbers
+        split = int(f"{branch}8.weight" in state)  # two convolutions in the middle shift the later numbers
         reduce, middle, expand = (merged(branch, layer) for layer in (0, 3 + split, 6 + split))
         kept = 0.99 if len(expand[1]) == 64 else 0.9  # in evaluation, its dropout multiplies
         parameters = {
             "reduce.weight": reduce[0].permute(0, 2, 3, 1).flatten(1),
             "reduce.bias": reduce[1],
-            "middle.0.weight": published[f"{branch}2.weight"],
-            **({"middle.1.weight": published[f"{branch}3.weight"]} if split else {}),
+            "middle.0.weight": state[f"{branch}2.weight"],
+            **({"middle.1.weight": state[f"{branch}3.weight"]} if split else {}),
             f"middle.{1 + split}.weight": middle[0],
             f"middle.{1 + split}.bias": middle[1],
-            f"middle.{2 + split}.weight": published[f"{branch}{5 + split}.weight"],
+            f"middle.{2 + split}.weight": state[f"{branch}{5 + split}.weight"],
             "expand.weight": kept * expand[0].flatten(1),
             "expand.bias": kept * expand[1],
-            "activation.weight": published[f"{FIRST_BLOCK + index}.2.weight"],
+            "activation.weight": state[f"{FIRST_BLOCK + index}.2.weight"],
         }
         yield from ((f"blocks.{index}.{name}", value) for name, value in parameters.items())

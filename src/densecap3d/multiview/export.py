@@ -47,7 +47,7 @@ def write_features(
         scans: Raw ScanNet or `scannet_data`. Where there are both, the arrays count, as in training.
         frames: The folder with a folder or a `.sens` file for each scan.
         out: A new HDF5 file, or that of an earlier call, whose scans are kept if their inputs are the same.
-        weights: The file of ENet's weights.
+        weights: The file of ENet's weights, or "enet" to fetch them.
         device: "cpu", "cuda" or "cuda:N".
         every: Take every Nth frame. By default that is every 20th of a video, and all of anything else.
         advance: Called with each further share of the work that is done.

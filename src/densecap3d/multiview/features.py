@@ -41,7 +41,7 @@ def scan_features(
         scan: What `read_scan` takes, or a scan. The poses are in the frame of the file, which for ScanNet is
             the unaligned one. So give a ScanNet scan by its path, unless the frames lie in its folder.
         frames: A folder with `color`, `depth` and `pose`, a `.sens` file, or a folder of many scans' frames.
-        weights: The file of ENet's weights.
+        weights: The file of ENet's weights, or "enet" to fetch them.
         device: "cpu", "cuda" or "cuda:N".
         scale: Metres per unit of the scan and of the poses.
         every: Take every Nth frame. By default that is every 20th of a video, and all of anything else.

@@ -45,11 +45,11 @@ class Objective(nn.Module, ABC):
         """Called before training, with the training captions."""
 
 
-class DetectionLoss(ABC):
+class DetectionLoss(nn.Module, ABC):
     """The objective that also matches proposals to true boxes, for all others to build on."""
 
     @abstractmethod
-    def __call__(self, found: Any, batch: Batch) -> tuple[Terms, Tensor]:
+    def forward(self, found: Any, batch: Batch) -> tuple[Terms, Tensor]:
         """The terms, and the (B, K) proposal matched to each box slot, or -1."""
 
     def weight(self, term: str) -> float | None:

@@ -82,9 +82,11 @@ class SetLoss(DetectionLoss):
     """The vote-query detector's: votes, and 3DETR's set loss in every decoder layer."""
 
     def __init__(self, weights: BiCALoss = BiCALoss()) -> None:
+        super().__init__()
         self.weights = weights
 
-    def __call__(self, found: DetrOutput, batch: Batch) -> tuple[Terms, Tensor]:
+    def forward(self, found: DetrOutput, batch: Batch) -> tuple[Terms, Tensor]:
+        """(L, B, P) predictions against the batch's (B, K) boxes."""
         _require(found, DetrOutput, self)
         weights, rows = self.weights, found.scene.rows
         matched = match(*found.layers, batch, weights.matching)
@@ -108,9 +110,11 @@ class VoteNetLoss(DetectionLoss):
     """VoteNet's: votes, and each proposal against the box nearest to its cluster."""
 
     def __init__(self, weights: SpaCap3DLoss = SpaCap3DLoss()) -> None:
+        super().__init__()
         self.weights = weights
 
-    def __call__(self, found: VoteNetOutput, batch: Batch) -> tuple[Terms, Tensor]:
+    def forward(self, found: VoteNetOutput, batch: Batch) -> tuple[Terms, Tensor]:
+        """(B, P) predictions against the batch's (B, K) boxes."""
         _require(found, VoteNetOutput, self)
         assignment = assign(found.detections.query_xyz, batch)
         terms = votenet_losses(found.head, found.detections.center, found.mean_sizes, batch, assignment)

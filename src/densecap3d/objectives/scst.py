@@ -8,7 +8,6 @@ from densecap3d.metrics import CiderReward
 from densecap3d.models.captioner import Captioner, Prompt
 from densecap3d.models.search import advance, search
 from densecap3d.objectives.base import Objective, Outputs, Terms
-from densecap3d.ops.backends import uncompiled
 from densecap3d.ops.shapes import ragged
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.errors import InputError
@@ -60,19 +59,20 @@ class SelfCritical(Objective):
             name: (values * real).sum() / real.sum().clamp(min=1) for name, values in means.items()
         }
 
-    @uncompiled
+    @torch.compiler.disable
     def _choose(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Rows of the batch's captions, one an object, and which of them are no padding."""
         distinct = list({key: row for row, key in enumerate(batch.caption_keys)}.values())
         rows = [distinct[index] for index in torch.randperm(len(distinct))[: self.objects].tolist()]
         device = batch.points.device
         slots = range(len(rows) if rows and ragged(device) else self.objects)
+        # Kept here, since a list that passes through compiled code has that compiled again for each value.
         self.rows = [rows[slot % len(rows)] if rows else 0 for slot in slots]
         return torch.tensor(self.rows).to(device, non_blocking=True), torch.arange(
             len(slots), device=device
         ) < len(rows)
 
-    @uncompiled
+    @torch.compiler.disable
     def _write(self, decoder: Captioner, prompt: Prompt, batch: Batch) -> tuple[Tensor, Tensor]:
         """(C, beams + 1, T) captions, the greedy one last, and their (C, beams + 1) rewards."""
         captions = search(decoder, prompt, self.beams, self.beams, greedy=True, advance=self.advance)

@@ -13,6 +13,14 @@ NVIDIA_DEVICES = Path("/dev")
 ON_THE_CPU = "To use the CPU, set --trainer.accelerator cpu"
 
 
+def known_device(name: torch.device | str) -> torch.device:
+    """The device "cpu", "cuda" or "cuda:N", if it is there."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if str(name) not in ("cpu", *gpus, *["cuda"] * bool(gpus)):
+        raise InputError(f"there is no device {str(name)!r} here: choose from {', '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
 def check_gpu_is_seen() -> None:
     """Refuse to fall back to the CPU on a machine whose NVIDIA GPU PyTorch does not see."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
@@ -21,7 +29,7 @@ def check_gpu_is_seen() -> None:
     if torch.version.cuda is None:
         remedy = "this torch is built without CUDA. Install a CUDA build, as https://pytorch.org shows"
     else:
-        remedy = f"the driver is likely too old for CUDA {torch.version.cuda}. Update it, or install torch's cu126 build"
+        remedy = f"the driver may be too old for CUDA {torch.version.cuda}. Update it, or use the cu126 build"
     raise InputError(f"this machine has a GPU that torch cannot use: {remedy}. {ON_THE_CPU}")
 
 
@@ -32,7 +40,7 @@ def check_kernels(device: torch.device) -> None:
         xyz.sum().item()
     except RuntimeError as error:
         raise InputError(
-            f"torch {torch.__version__} cannot run on {torch.cuda.get_device_name(device)} ({_first_line(error)}). "
+            f"this torch cannot run on {torch.cuda.get_device_name(device)} ({_first_line(error)}). "
             f"A V100 or older needs torch's cu126 build. {ON_THE_CPU}"
         ) from None
     try:
@@ -41,8 +49,8 @@ def check_kernels(device: torch.device) -> None:
         raise
     except Exception as error:  # whatever the C compiler, or Triton, fails with
         raise InputError(
-            f"the {backend_name(device)} back end does not run ({_first_line(error)}). Triton needs a C compiler "
-            "and Python.h, as in Debian's gcc and python3-dev. DENSECAP3D_BACKEND=numba needs neither, but is slower"
+            f"the {backend_name(device)} back end does not run ({_first_line(error)}). Triton needs a C "
+            "compiler and Python.h, as in Debian's gcc and python3-dev; or set DENSECAP3D_BACKEND=numba"
         ) from None
 
 

@@ -52,7 +52,7 @@ class Predictor:
     def propose(
         self, points: Tensor, groups: Groups | None = None, given: list[Proposals] | None = None
     ) -> tuple[Located, list[Proposals]]:
-        """Each scene's boxes in (B, N, channels) points, without captions: the `given` ones, or else its own."""
+        """The `given` boxes of (B, N, channels) points, or else the network's own, without captions."""
         with self.network.forward_pass(points.device):
             if given is not None:
                 return Located(*self.network.locate(points, groups, _padded(given, points.device))), given
@@ -66,7 +66,7 @@ class Predictor:
         self, located: Located, chosen: Sequence[Sequence[int]], beams: int | None = None
     ) -> list[list[str]]:
         """Captions for the chosen boxes of each scene."""
-        beams, sentences = self.beam_width(beams), []
+        beams, sentences = self.beam_width(beams), list[str]()
         pairs = [(scene, row) for scene, rows in enumerate(chosen) for row in rows]
         for start in range(0, len(pairs), OBJECTS_AT_ONCE):
             scene, row = torch.tensor(pairs[start : start + OBJECTS_AT_ONCE], device=self.device).T

@@ -72,8 +72,8 @@ class RunFolder(Logger):
         except Timeout:
             self.lock, self.path, taken = None, None, self.path
             raise InputError(
-                f"another process is running in {taken}, and holds its {LOCK}. To branch off, resume a copy of "
-                "last.ckpt from outside that folder"
+                f"another process is running in {taken}, and holds its {LOCK}. To branch off, resume "
+                "a copy of last.ckpt from outside that folder"
             ) from None
         return self.path
 

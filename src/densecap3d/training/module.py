@@ -63,7 +63,7 @@ class CaptioningModule(LightningModule):
     """The network's settings. A subclass sets them, or overrides `build_network`."""
 
     network: Network[Any]
-    trainer: "CaptionTrainer"
+    trainer: "CaptionTrainer"  # type: ignore[override]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -98,7 +98,7 @@ class CaptioningModule(LightningModule):
     # What a subclass may override.
 
     def build_network(self, channels: int, words: int) -> Network[Any]:
-        """The network for this many input channels and words, and `self.classes`; its detector alone for 0 words."""
+        """The network for these channels and words, and `self.classes`; its detector alone for 0 words."""
         if self.config is None:
             raise InputError(f"{type(self).__name__} has no network: name a model with --config or --model")
         return self.config.build(channels, words, self.classes, self.parts)
@@ -109,7 +109,7 @@ class CaptioningModule(LightningModule):
 
     def detection_losses(self, found: Any, batch: Batch) -> tuple[Terms, Tensor]:
         """The objective `detection`: its terms, and the (B, K) proposal matched to each box slot, or -1."""
-        assert self.detection_loss, "override detection_losses, or hand in a detection_loss"
+        assert self.detection_loss is not None, "override detection_losses, or hand in a detection_loss"
         return self.detection_loss(found, batch)
 
     def caption_losses(self, found: Any, batch: Batch, targets: Targets) -> Terms:

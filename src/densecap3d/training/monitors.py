@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Monitors:
-    """Lets each `EarlyStopping` and `ModelCheckpoint` act only on fresh values. The first ends a phase, not the run."""
+    """Lets `ModelCheckpoint` act only on fresh values, and `EarlyStopping` end a phase and not the run."""
 
     def __init__(self, schedule: "Schedule") -> None:
         self.schedule, trainer = schedule, schedule.trainer
@@ -21,6 +21,7 @@ class Monitors:
         self.savers = {
             one: one.save_top_k for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)
         }
+        callback: EarlyStopping | ModelCheckpoint
         for callback in (*self.stoppers, *self.savers):
             self._check(callback.monitor or "", type(callback).__name__)
 

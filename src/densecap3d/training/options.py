@@ -1,4 +1,4 @@
-"""Lightning's options and stock callbacks: our defaults, and those that our own settings take the place of."""
+"""Lightning's options and stock callbacks: our defaults, and those that our own settings replace."""
 
 from typing import Any
 

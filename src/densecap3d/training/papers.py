@@ -73,7 +73,7 @@ class SpaCap3DModule(CaptioningModule):
         self.detection_loss = self.detection_loss or VoteNetLoss(loss)
 
     def caption_losses(self, found: DetectorOutput, batch: Batch, targets: Targets) -> Terms:
-        """The cross-entropy per slot of a caption and, from the same pass of the encoder, of the relations."""
+        """The cross-entropy per slot of a caption and, from the same encoder pass, of the relations."""
         network, decoder = self.network, self.network.decoder
         terms: Terms = {}
         records: Records | None = [] if network.relations else None

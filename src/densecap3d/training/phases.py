@@ -35,7 +35,7 @@ class Phase:
         captions: Per visit of a scene: one caption for each described object, all its captions, or this many.
         hold: The share of the phase that passes before the cosine decay starts.
         objectives: What it trains on: `detection`, `caption`, `scst`, or the model's own `objectives`.
-        keep: The validation score that chooses its best weights: by default cider@0.5, or map@0.5 without captions.
+        keep: The score that chooses its best weights: by default cider@0.5, or map@0.5 without captions.
         optimizer: By default the schedule's.
     """
 

@@ -40,7 +40,8 @@ class Record(RunCallback):
 
     def __init__(self, folder: RunFolder, config: dict[str, Any] | None = None) -> None:
         self.run_folder, self.config = folder, config or {}
-        self.id, self.home = uuid4().hex, None
+        self.id = uuid4().hex
+        self.home: Path | None = None  # the folder of `fit`, once it has one
         self.changes: dict[str, list[dict[str, Any]]] = {}  # by setting, those made on resuming
 
     def sections(self) -> dict[str, Any]:
@@ -200,9 +201,10 @@ class Record(RunCallback):
         story = {"finished": not left, "epochs": epochs, "changes": self.changes}
         self._conclude(final | story | {"last": progress.last, "phases": progress.best})
         if left and self.writes:
+            advice = self.trainer.saving.advice if trainer.checkpoint_callbacks else ""
             rank_zero_info(
                 f"The run is unfinished: it stopped in {progress.phase}, after {progress.epoch} of its "
-                f"{schedule.phase.epochs} epochs. {self.trainer.saving.advice if trainer.checkpoint_callbacks else ''}"
+                f"{schedule.phase.epochs} epochs. {advice}"
             )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -76,8 +76,8 @@ def changes(
             continue
         if reason := _refusal(name, schedule, left):
             raise InputError(
-                f"{checkpoint.path} is from a run with {name} {old.get(name)}, not {new.get(name)}. {reason}; "
-                f"leave it out, or {ANEW}"
+                f"{checkpoint.path} is from a run with {name} {old.get(name)}, not {new.get(name)}. "
+                f"{reason}; leave it out, or {ANEW}"
             )
         found[name] = old.get(name), new.get(name)
     return found

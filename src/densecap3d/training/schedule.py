@@ -46,7 +46,7 @@ class Schedule(RunCallback):
         decoupled: For adam: AdamW's decay, or else an L2 penalty.
         clip: The largest norm of the gradient; null for no limit.
         validate_every: Validate at the end of the first epoch past this many steps, and when a phase ends.
-        optimizer: adam; muon, for the hidden layers' matrices with Adam for the rest; or an optimiser's class.
+        optimizer: adam; muon, for the hidden matrices with Adam for the rest; or an optimiser's class.
         extra: More phases, by name.
         order: All phases' names in their order; by default the extra ones come last.
 
@@ -107,7 +107,7 @@ class Schedule(RunCallback):
         return self.phase.objectives or ()
 
     def epochs_left(self) -> dict[str, int]:
-        """For each phase that has any. An epoch that has begun is finished, even if its phase was shortened."""
+        """For each phase that has any. An epoch that has begun is finished, even in a shortened phase."""
         progress, names = self.progress, list(self.phases)
         left = {name: self.phases[name].epochs for name in names[names.index(progress.phase) :]}
         left[progress.phase] = max(self.phase.epochs - progress.epoch, int(progress.step > 0))

@@ -82,8 +82,8 @@ class Submission(RunCallback):
             scenes, {name: validation.objects(name) for name in scenes}, validation.references("val")
         )
         rank_zero_info(
-            f"Boxes under an objectness of {cut.objectness:.3f} stay out. On the {len(scenes)} validation scans "
-            f"that chose it, cider_f1@0.5 goes from {cut.uncut_f1:.2f} to {cut.f1:.2f}"
+            f"Boxes under an objectness of {cut.objectness:.3f} stay out. On the {len(scenes)} validation "
+            f"scans that chose it, cider_f1@0.5 goes from {cut.uncut_f1:.2f} to {cut.f1:.2f}"
         )
         return cut.objectness
 

@@ -110,33 +110,32 @@ class CaptionTrainer(Trainer):
             options.get("strategy", ""), str
         ):
             plugins.append(AtomicCheckpointIO())
-        options |= {"callbacks": callbacks + [self.saving] * options.get("enable_checkpointing", True)}
-        super().__init__(
-            **options | {"plugins": plugins, "logger": [self.folder, *listed(options.get("logger"))]}
-        )
+        options["callbacks"] = callbacks + [self.saving] * options.get("enable_checkpointing", True)
+        options["plugins"], options["logger"] = plugins, [self.folder, *listed(options.get("logger"))]
+        super().__init__(**options)
         if self.fast_dev_run:
             self.epoch_limit = 1
 
     @property
     def default_root_dir(self) -> str:
-        """The run's own folder, so that Lightning neither writes beside it nor resumes from what lies there."""
+        """The run's own folder, so that Lightning neither writes beside it nor resumes from there."""
         return self.folder.save_dir
 
     def fit(self, model: LightningModule, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> None:
         """Run the phases; with `ckpt_path`, from where that `last.ckpt` stood."""
-        super().fit(model, *args, ckpt_path=self._read(ckpt_path), **kwargs)
+        super().fit(model, *args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
 
     def validate(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """Score a model, or the weights in `ckpt_path`, on the validation scans."""
-        return super().validate(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+        return super().validate(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
 
     def test(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """`validate`, under the prefix `test/`."""
-        return super().test(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+        return super().test(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
 
     def predict(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """Write the online benchmark's submission."""
-        return super().predict(*args, ckpt_path=self._read(ckpt_path), **kwargs)
+        return super().predict(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
 
     def _read(self, path: Any) -> Any:
         """Lightning reads a checkpoint after its setup, but the network cannot be built without it."""

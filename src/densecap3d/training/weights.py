@@ -35,7 +35,9 @@ def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
         settings,
         list(vocabulary.words) if vocabulary else None,
         module.can_caption,
-        architecture=config and {"class_path": class_path(type(config)), "init_args": to_plain(config)},
+        architecture={"class_path": class_path(type(config)), "init_args": to_plain(config)}
+        if config
+        else None,
         custom=custom,
         beams=module.beams,
         captioner=module.network.decoder.export() if vocabulary else {},
@@ -51,7 +53,7 @@ def accepted_settings(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def construct(asked: type, checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
-    """A module with a checkpoint's settings, and no network yet. Its class is `asked`, if that is a model's."""
+    """A module with a checkpoint's settings, and no network yet. It is of the `asked` class, if a model's."""
     with checkpoint.reading_settings():
         kind = asked if asked.__name__ in MODULES else module_class(checkpoint.info)
         return kind(**arguments(kind, accepted_settings(kind, checkpoint.info.settings)) | settings)
@@ -69,7 +71,7 @@ def take_inputs(module: "CaptioningModule", checkpoint: Checkpoint) -> None:
 
 
 def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) -> None:
-    """Build the network that a checkpoint holds, and load it; unless `whole`, only the parts that were trained."""
+    """Build and load the network that a checkpoint holds; unless `whole`, only its trained parts."""
     info = checkpoint.info
     check_same_network(module.info(), checkpoint)
     take_inputs(module, checkpoint)
@@ -92,7 +94,7 @@ def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) 
 def start(
     module: "CaptioningModule", words: Vocabulary | None, classes: Sequence[str], initial: Checkpoint | None
 ) -> None:
-    """Build the network for a new run on these words and classes, with whatever `initial` has of its parts."""
+    """Build the network for a new run on these words and classes, with the parts that `initial` has."""
     module.classes, exported, by_class = tuple(classes), None, set()
     if initial:
         info = initial.info
