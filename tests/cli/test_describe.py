@@ -1,14 +1,26 @@
+import csv
+import gc
 import json
 import subprocess
 import sys
-from dataclasses import asdict
+import weakref
+from dataclasses import asdict, replace
+from pathlib import Path
 
+import numpy as np
 import pytest
+import trimesh
+from scipy.spatial.transform import Rotation
 from tests.formats.exports import Y_UP, export
 from tests.inference.detectors import read_room, save_detector
 
-from densecap3d import load
+from densecap3d import InputError, load
 from densecap3d.cli.main import main
+from densecap3d.cli.outputs import check_output
+from densecap3d.formats.results import write_results
+from densecap3d.inference.model import Model
+
+TILT = Rotation.from_euler("x", 20, degrees=True).as_matrix()
 
 
 @pytest.fixture
@@ -25,10 +37,83 @@ def describe(*args):
 def test_the_json_holds_what_python_gives(room, tmp_path):
     export(tmp_path / "room.npy", room.xyz @ Y_UP * 1000, room.rgb)
     describe("room.npy", "--up", "-y", "--scale", "0.001", "--out", "new/a.json")
-    objects = [asdict(found) for found in load("a.ckpt").describe("room.npy", up="-y", scale=0.001)]
+    one = load("a.ckpt").describe("room.npy", up="-y", scale=0.001)
+    objects = [asdict(found) for found in one]
     entry = {"format_version": 1, "file": "room.npy", "up": [0, -1, 0], "scale": 0.001, "objects": objects}
+    entry |= {"frame": "file", "assumed": "", "axes": one.axes.tolist()}
     assert objects
     assert json.loads((tmp_path / "new/a.json").read_text()) == json.loads(json.dumps({"room": entry}))
+
+
+@pytest.fixture
+def captioned(monkeypatch):
+    """Makes every caption this hostile one."""
+    describe = Model.describe
+
+    def with_captions(*args, **options):
+        one = describe(*args, **options)
+        return replace(one, objects=[replace(found, caption="=1 , é\x1b[2J . it 's red") for found in one])
+
+    monkeypatch.setattr(Model, "describe", with_captions)
+
+
+def test_people_get_sentences_and_text_stays_text(room, captioned, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    export(tmp_path / "@\x1b[31m.npy", room.xyz, room.rgb)
+    describe("@\x1b[31m.npy", "--out", "a.json")
+    with pytest.raises(SystemExit):
+        describe("@\x1b[31m.npy", "\x1b[31m.ply", "--out", "a.csv")
+    printed = capsys.readouterr()
+    assert "\x1b" not in printed.out + printed.err
+    assert "=1, é\\x1b[2J. It's red." in printed.out
+    assert "Assumed: z is up, lengths are in metres." in printed.out
+    objects = json.loads(Path("a.json").read_text())["@\x1b[31m"]["objects"]
+    assert objects[0]["caption"] == "=1 , é\x1b[2J . it 's red"
+    rows = list(csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines()))
+    assert {(row["scan"], row["sentence"]) for row in rows} == {("'@\\x1b[31m", "'=1, é\\x1b[2J. It's red.")}
+    for name in ("center", "size"):
+        columns = [[float(row[f"{name}_{axis}"]) for axis in "xyz"] for row in rows]
+        np.testing.assert_allclose(columns, [found[name] for found in objects], atol=1e-6)
+
+
+@pytest.mark.parametrize(("name", "turn"), [("cloud.ply", Y_UP), ("cloud.glb", np.eye(3))])
+def test_the_glb_lies_over_the_scan_once_blender_has_turned_it(room, captioned, name, turn):
+    trimesh.PointCloud(room.xyz @ (turn.T @ Y_UP @ TILT).T + 40, room.rgb).export(name)
+    for out in ("a.json", "a.glb"):
+        describe(name, "--up", "z" if name.endswith("ply") else "y", "--out", out)
+    objects = json.loads(Path("a.json").read_text())["cloud"]["objects"]
+    scene = trimesh.load("a.glb")
+    boxes = [scene.graph[node] for node in scene.graph.nodes_geometry]
+    drawn = np.vstack([trimesh.transform_points(scene.geometry[key].vertices, move) for move, key in boxes])
+    corners = np.vstack([found["corners"] for found in objects]) @ turn.T
+    assert len(boxes) == len(objects) > 0
+    assert np.linalg.norm(drawn[:, None] - corners, axis=2).min(0).max() < 1e-4
+    assert all("It's red." in node for node in scene.graph.nodes_geometry)
+
+
+def test_min_score_and_an_estimated_scale(room, tmp_path, capsys):
+    export(tmp_path / "room.npy", room.xyz / 7, room.rgb)
+    describe("room.npy", "--scale", "auto", "--min-score", "1", "--out", "a.json")
+    entry = json.loads(Path("a.json").read_text())["room"]
+    assert (entry["objects"], entry["scale"]) == ([], pytest.approx(7, rel=0.35))
+    assert "a unit is about" in capsys.readouterr().out
+
+
+def test_scans_are_let_go_unless_the_page_needs_them(room, tmp_path, monkeypatch):
+    prepare, points, alive = Model.prepare, [], []
+
+    def spy(*args, **options):
+        gc.collect()
+        alive.append(sum(xyz() is not None for xyz in points))
+        prepared = prepare(*args, **options)
+        points.append(weakref.ref(prepared.scan.xyz))
+        return prepared
+
+    monkeypatch.setattr(Model, "prepare", spy)
+    describe(
+        *(str(export(tmp_path / f"{name}.npy", room.xyz, room.rgb)) for name in "abc"), "--out", "a.json"
+    )
+    assert alive == [0, 0, 0]
 
 
 def test_no_result_is_lost(room, tmp_path, capsys):
@@ -45,16 +130,41 @@ def test_no_result_is_lost(room, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("option", ["--out", "--html"])
-@pytest.mark.parametrize("target", ["a.ckpt", "link", "scan/s.aggregation.json", "skin.png", "scan"])
-def test_inputs_are_never_overwritten(tmp_path, monkeypatch, capsys, option, target):
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        *[(name, "overwrite an input") for name in ("a.ckpt", "link.glb")],
+        *[(name, "no earlier output") for name in ("b.ckpt", "s.json", "b.glb", "b.csv", "b.html", "b.png")],
+        *[(name, "the ending chooses") for name in ("boxes.ply", "o.txt", "o")],
+        ("scan", "cannot replace"),
+    ],
+)
+def test_other_files_and_endings_are_refused_first(tmp_path, monkeypatch, capsys, option, target, cause):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "scan").mkdir()
-    for name in ("a.ckpt", "room.obj", "scan/s.aggregation.json", "skin.png"):
-        (tmp_path / name).touch()
-    (tmp_path / "link").symlink_to("room.obj")
+    Path("scan").mkdir()
+    for name in ("a.ckpt", "room.obj", "b.ckpt", "s.json", "b.csv", "b.html", "b.png"):
+        Path(name).write_text('{"mine": "densecap3d"}')
+    trimesh.creation.box().export("b.glb")
+    Path("link.glb").symlink_to("room.obj")
     with pytest.raises(SystemExit, match="2"):
         describe("room.obj", "scan", option, target)
-    assert ("cannot replace" if target == "scan" else "would overwrite") in capsys.readouterr().err
+    assert cause in capsys.readouterr().err
+
+
+def test_only_an_earlier_output_of_the_same_kind_is_replaced(room, tmp_path, capsys):
+    for name in ("first", "second"):
+        export(tmp_path / f"{name}.npy", room.xyz, room.rgb)
+        for args in (["--out", "a.json", "--html", "a.html"], ["--out", "a.CSV"], ["--out", "a.glb"]):
+            describe(f"{name}.npy", *args)
+    assert all(b"second" in Path(name).read_bytes() for name in ("a.json", "a.html", "a.CSV", "a.glb"))
+    write_results(Path("scores.json"), {"predictions": "p.zip", "data_fingerprint": "0"})
+    write_results(Path("results.json"), {"data_fingerprint": "0"})
+    check_output(Path("scores.json"), [])
+    for name in ("a.json", "results.json"):
+        with pytest.raises(InputError, match="no earlier output"):
+            check_output(Path(name), [])
+    with pytest.raises(SystemExit, match="2"):
+        describe("first.npy", "--out", "scores.json")
 
 
 def test_help_needs_no_torch():

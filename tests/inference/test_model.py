@@ -3,14 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation
 from tests.formats.exports import KINDS, Y_UP, export, turn
+from tests.geometry.rooms import CENTERS, flat, furnished_room
 from tests.golden import golden_batch, read_json
 from tests.inference.detectors import read_room, save_detector
+from tests.viz.samples import untrained
 
 from densecap3d import InputError, load, read_scan
 from densecap3d.formats.mesh import read_mesh
 from densecap3d.inference.published import import_weights
 from densecap3d.ops import box_iou
+from densecap3d.structures.scan import Scan
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,9 @@ def test_the_input_does_not_depend_on_the_files_frame(model, room):
     back = (prepared.frame.to_file(points[:, :3]) - 5e8) / 100 @ matrix.T
     distance, rows = torch.cdist(torch.tensor(back[:200]), torch.tensor(room.xyz).double()).min(1)
     assert distance.max() < 1e-5
-    np.testing.assert_allclose(points[:200, 6:9], room.normals[rows], atol=0.02)
+    np.testing.assert_allclose(
+        points[:200, 6:9], room.normals[rows] @ matrix @ prepared.frame.axes.T, atol=1e-5
+    )
 
 
 def test_inside_out_normals_are_replaced(model, room):
@@ -69,6 +75,42 @@ def test_refusals(ckpt, model, room):
             model.describe_points(np.zeros(shape))
     with pytest.raises(InputError, match="not finite"):
         model.describe_points(torch.full((1, 500, 10), torch.nan))
+
+
+def test_a_description_names_its_frame_and_what_was_assumed(model, room):
+    aligned = model.describe(room)
+    assert (aligned.frame, aligned.assumed) == ("scannet-aligned", "")
+    own = model.describe(Scan("room", room.xyz @ Y_UP.T * 100, room.rgb), up="y")
+    assert (own.frame, own.assumed, own.scale) == ("file", "lengths are in centimetres", 0.01)
+    for found in own:
+        edges = np.array(found.corners)[[4, 2, 1]] - found.corners[0]
+        np.testing.assert_allclose(edges / np.linalg.norm(edges, axis=1, keepdims=True), own.axes, atol=1e-6)
+        np.testing.assert_allclose(np.mean(found.corners, axis=0), found.center)
+
+
+def test_only_shown_boxes_of_a_floor_are_captioned_each_by_its_own_part(monkeypatch):
+    model, xyz = untrained("bica"), flat(3)[0]
+    scan, asked = Scan("flat", xyz, np.full(xyz.shape, 99, np.uint8)), []
+
+    def caption(found, chosen, beams):
+        asked.extend(chosen[0])
+        return [[repr(score) for score in found.detections.objectness[0, chosen[0]].tolist()]]
+
+    monkeypatch.setattr(model.module, "caption", caption)
+    described = model.describe(scan)
+    assert len(asked) == len(described) > 9
+    assert [found.caption for found in described] == [repr(found.score) for found in described]
+    assert np.ptp([found.center[0] for found in described]) > 8
+    with pytest.raises(InputError, match=r"in \d+ parts.*Cut out one room"):
+        model.attention(scan)
+
+
+def test_attention_follows_the_lowest_score(room):
+    model = untrained("bica")
+    scores = [found.score for found in model.describe(room, min_score=0)]
+    fewer = model.attention(room, min_score=scores[1])
+    assert fewer.description.objects == model.describe(room, min_score=scores[1]).objects
+    assert len(fewer.objects) == 2 < len(scores)
 
 
 def test_captions_follow_their_boxes(real_data, tmp_path):
@@ -129,9 +171,49 @@ def test_a_moved_scan_gives_the_objects_of_the_aligned_one(real_data, votenet, a
     assert np.mean(draws) >= expected - (3 if saved.normals is not None else 6)
 
 
+@pytest.fixture(scope="module")
+def shapes_only(real_data):
+    return load(real_data / "weights/votenet_xyz.pth")
+
+
+def assert_found(described, centers, back=np.eye(3)):
+    distance = np.linalg.norm((boxes_of(described)[0] @ back)[:, None] - centers, axis=2)
+    assert (distance.min(0) < 0.3).mean() > 0.9
+    assert len(described) < 1.6 * len(centers)
+
+
+def test_a_tilted_room_a_corner_with_y_up_and_a_hall_give_their_furniture(shapes_only):
+    xyz, tilt = furnished_room().xyz, Rotation.from_rotvec([18, 18, 0], degrees=True).as_matrix()
+    assert_found(shapes_only.describe(Scan("tilted", xyz @ tilt.T)), CENTERS, tilt)
+    assert_found(shapes_only.describe(Scan("corner", xyz[xyz[:, 0] < 0] @ Y_UP.T)), CENTERS[:5], Y_UP)
+    hall = furnished_room(height=5.5, width=9.6, points=150_000).xyz
+    assert_found(shapes_only.describe(Scan("hall", hall)), CENTERS)
+
+
+def test_a_room_without_a_unit_gives_its_furniture_on_request(shapes_only):
+    scan = Scan("model", furnished_room().xyz * 0.35)
+    with pytest.raises(InputError, match="--scale auto"):
+        shapes_only.describe(scan)
+    described = shapes_only.describe(scan, scale="auto")
+    assert described.scale == pytest.approx(2.86, rel=0.15)
+    assert_found(described, CENTERS, np.eye(3) / 0.35)
+
+
+def test_a_flat_gives_the_furniture_of_all_its_rooms(shapes_only):
+    xyz, centers = flat(3)
+    assert_found(shapes_only.describe(Scan("flat", xyz)), centers)
+
+
+def test_a_real_room_is_found_in_any_pose(real_data, shapes_only):
+    scan, rotation = read_scan(real_data / "scannet/scans/scene0470_00"), Rotation.random(None, 0).as_matrix()
+    described = shapes_only.describe(Scan("room", scan.xyz @ rotation.T / 0.3048))
+    assert described.scale == 0.3048
+    assert described.up @ rotation[:, 2] > 0.999
+
+
 @pytest.mark.parametrize("name", ["room_scan1", "capture0001"])
-def test_other_scans(real_data, name):
-    described = load(real_data / "weights/votenet_xyz.pth").describe(real_data / f"other_scans/{name}.pcd")
+def test_other_scans(real_data, shapes_only, name):
+    described = shapes_only.describe(real_data / f"other_scans/{name}.pcd", min_score=0.5)
     center, xyz = boxes_of(described)[0], described.scan.xyz
     assert len(described) >= 5
     assert ((center > xyz.min(0) - 0.3) & (center < xyz.max(0) + 0.3)).all()

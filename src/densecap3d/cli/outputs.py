@@ -1,22 +1,39 @@
-"""Keeping a command's results from replacing its inputs."""
+"""Keeping a command's results from replacing anything but its own earlier results."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from densecap3d.structures.errors import InputError
 
-SIDE_FILES = (".mtl", ".png", ".jpg", ".jpeg", ".bin", ".tsv")
-"""Endings of the files that a scan may bring with it."""
+# For each kind of output: its endings, and how a file of ours with that ending starts.
+SCORES = {
+    ".json": rb'\{(?=.*\n  "predictions": ")(?=.*\n  "data_fingerprint": )',
+    ".evidence.csv": rb"\xef\xbb\xbfseed,scene_id,object_id,",
+}
+PAGE = dict.fromkeys((".html", ".htm"), rb"<!doctype html>.{,1000}<title>densecap3d</title>")
+DESCRIPTIONS = {
+    ".json": rb'\{\s+"[^\n]*": \{\s+"format_version": \d+,\s+"file": ',
+    ".glb": rb'glTF.{,100}"generator": "densecap3d describe"',
+    ".csv": rb"\xef\xbb\xbfscan,label,score,sentence,center_x,[\w,]*,up_z\r\n",
+}
 
 
-def check_output(path: Path, inputs: Sequence[Path]) -> None:
-    """Refuse to write over a folder, one of the inputs, or a file that is part of a scan."""
-    from densecap3d.formats import clouds, scannet
-
-    if not path.exists():
-        return
-    if not path.is_file():
-        raise InputError(f"{path}: not a file, so the results cannot replace it")
-    endings = (*clouds.READERS, *SIDE_FILES, scannet.INFO, scannet.SEGMENTS, scannet.GROUPS)
-    if any(map(path.samefile, filter(Path.exists, inputs))) or path.name.lower().endswith(endings):
-        raise InputError(f"{path}: the results would overwrite an input, or a file of a scan")
+def check_output(path: Path, inputs: Sequence[Path], kind: Mapping[str, bytes] = SCORES) -> None:
+    """Refuse a name with an ending that this kind lacks, or of anything but an earlier output of the kind."""
+    start = next((start for ending, start in kind.items() if path.name.lower().endswith(ending)), None)
+    advice = f"Give a name that ends in {' or '.join(ending for ending in kind if ending.count('.') == 1)}"
+    if path.exists():
+        if not path.is_file():
+            raise InputError(f"{path}: not a file, so the results cannot replace it")
+        if any(map(path.samefile, filter(Path.exists, inputs))):
+            raise InputError(f"{path}: the results would overwrite an input")
+        with path.open("rb") as file:
+            head = file.read(2**20)
+        if head and not (start and re.match(start, head, re.DOTALL)):
+            raise InputError(
+                f"{path}: the results would overwrite a file of a scan, or another that is no earlier output "
+                f"of this kind. {advice} and is not taken"
+            )
+    if not start:
+        raise InputError(f"{path}: the ending chooses the format. {advice}")

@@ -10,9 +10,9 @@ PIXEL = np.radians(3)
 """The resolution of the depth image that decides what an eye sees."""
 
 
-def fit_planes(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Unit normals (N, 3) of either sign, and the neighbours (N, K) that each was fitted to."""
-    near = KDTree(xyz).query(xyz, range(1, min(NEIGHBORS, len(xyz)) + 1))[1]
+def fit_planes(xyz: np.ndarray, rows: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+    """Unit normals (N, 3) of either sign at these rows, and the neighbours (N, K) that each was fitted to."""
+    near = KDTree(xyz, balanced_tree=False).query(xyz[rows], range(1, min(NEIGHBORS, len(xyz)) + 1))[1]
     patches = xyz[near].astype(np.float64)
     patches -= patches.mean(1, keepdims=True)
     return np.linalg.eigh(patches.mT @ patches)[1][..., 0], near

@@ -2,38 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from densecap3d.data.features import point_features, sample_rows
 from densecap3d.formats import arrays
 from densecap3d.formats.scans import read_scan
-from densecap3d.geometry.frame import Frame, find_frame
-from densecap3d.geometry.normals import estimate_normals, face_the_room
+from densecap3d.geometry.pose import Scale
+from densecap3d.inference.preparation import Prepared, prepare
 from densecap3d.inference.published import open_weights
+from densecap3d.inference.selection import described_objects, select_objects
 from densecap3d.structures.attention import SceneAttention
 from densecap3d.structures.classes import CLASSES
-from densecap3d.structures.detections import DescribedObject, Description, Proposals
+from densecap3d.structures.detections import Description, Proposals
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
+from densecap3d.structures.scan import Scan
 from densecap3d.training import CaptioningModule
 from densecap3d.training.trainer import device_precision
 
 Source = Scan | Path | str
 HALF_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A scan as the network reads it."""
-
-    scan: Scan  # as read
-    points: Tensor  # (1, N, channels) on the model's device, in the model's frame
-    frame: Frame
 
 
 class DescribedScan(Description):
@@ -50,6 +43,7 @@ class Model:
 
     def __init__(self, module: CaptioningModule) -> None:
         self.module = module
+        self.classes = CLASSES
         module.eval().requires_grad_(False)
 
     def describe(
@@ -57,21 +51,33 @@ class Model:
         scan: Source,
         *,
         up: str | None = None,
-        scale: float | None = None,
+        scale: Scale = None,
+        min_score: float | None = None,
         beam_size: int | None = None,
         seed: int = 0,
     ) -> DescribedScan:
-        """The objects of a scan, best first, in its own frame and units.
+        """The objects of a room or a whole floor, best first, in the scan's own frame and units.
 
         Args:
             scan: A scan, a point cloud or mesh file, or a ScanNet scan folder.
-            up: The axis that points up, such as "y" or "-z". By default the format's own, or else z.
-            scale: Metres per unit of the scan. By default 1.
+            up: The axis that is nearest to up, such as "y" or "-z". By default it is found.
+            scale: Metres per unit of the scan, or "auto" to estimate it. By default the unit is recognised.
+            min_score: The lowest score to show, from 0 to 1. By default 0.93 of the scan's best.
             beam_size: The beam width. By default the model's own.
             seed: Chooses the points that the network sees.
+
+        Example:
+            >>> for found in load("best-scst.ckpt").describe("kitchen.ply"):  # doctest: +SKIP
+            ...     print(found.label, found.center, found.sentence)
         """
+        beams = self.module.beam_width(beam_size)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
-        return self.description(prepared, self.describe_points(prepared.points, beam_size)[0])
+        with self.running():
+            found, scenes = self.propose(prepared, min_score)
+            scenes = [
+                self._captioned(one, [scene], beams)[0] for one, scene in zip(found, scenes, strict=True)
+            ]
+        return self.description(prepared, *scenes)
 
     def describe_points(self, points: Tensor | np.ndarray, beam_size: int | None = None) -> list[Proposals]:
         """Each scene's proposals for a (B, N, channels) network input, with captions for the kept ones."""
@@ -86,59 +92,64 @@ class Model:
             )
         if not points.isfinite().all():
             raise InputError("points holds values that are not finite")
+        beams = self.module.beam_width(beam_size)
         with self.running():
-            return self.module.describe_points(points, self.module.beam_width(beam_size))
+            return self._captioned(*self.module.propose(points), beams)
 
     def attention(
         self,
         scan: Source,
         *,
         up: str | None = None,
-        scale: float | None = None,
+        scale: Scale = None,
+        min_score: float | None = None,
         beam_size: int | None = None,
         seed: int = 0,
     ) -> SceneAttention:
         """The attention weights behind `describe` with these options, with their positions and words."""
         from densecap3d.inference.attention import attend
 
-        return attend(self, self.prepare(scan, up=up, scale=scale, seed=seed), beam_size)
+        prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
+        if len(prepared.parts) > 1:
+            raise InputError(
+                f"{prepared.scan.name}: is described in {len(prepared.parts)} parts, each with weights of "
+                "its own. Cut out one room, and ask for the attention of that"
+            )
+        (found,), scenes = self.propose(prepared, min_score)
+        selecting: Any = copy(self.module)  # `attend` follows whatever its module proposes
+        selecting.propose = lambda points: (found, scenes)
+        return attend(Model(selecting), prepared, beam_size)
 
-    def prepare(
-        self, scan: Source, *, up: str | None = None, scale: float | None = None, seed: int = 0
-    ) -> Prepared:
-        """Read a scan, bring it into the model's frame, and sample the network's input from it."""
-        aligned = not isinstance(scan, Scan) and Path(scan).name.endswith(arrays.POINTS)
-        scan = scan if isinstance(scan, Scan) else read_scan(scan)
-        if (aligned or scan.objects is not None) and up in (None, "z") and scale in (None, 1):
-            frame, room = Frame(), scan
-        else:
-            frame, rows = find_frame(scan, up, scale)
-            room = _moved(scan, frame, rows)
-        inputs = self.module.inputs
-        rows = sample_rows(len(room.xyz), inputs.points, np.random.default_rng(seed))
-        if inputs.features.normal:
-            room = _with_normals(room, rows)
-        points = torch.from_numpy(point_features(room, inputs.features, rows))
-        return Prepared(scan, points[None].to(self.module.device), frame)
+    def prepare(self, scan: Source, *, up: str | None = None, scale: Scale = None, seed: int = 0) -> Prepared:
+        """Read a scan, bring it into the model's frame, and sample the network's input from each part."""
+        source, scan = scan, scan if isinstance(scan, Scan) else read_scan(scan)
+        aligned = scan.objects is not None or (source is not scan and str(source).endswith(arrays.POINTS))
+        prepared = prepare(scan, aligned, self.module.inputs, self._certainty, up, scale, seed)
+        return replace(prepared, points=prepared.points.to(self.module.device))
 
-    def description(self, prepared: Prepared, proposals: Proposals) -> DescribedScan:
-        """The kept proposals of a prepared scan in its file's frame, by falling objectness."""
-        frame, kept = prepared.frame, proposals.kept
-        captions: Sequence[str | None] = proposals.captions
-        columns = zip(
-            proposals.class_prob[kept].argmax(1).tolist(),
-            proposals.objectness[kept].tolist(),
-            frame.to_file(proposals.center[kept].numpy()).tolist(),
-            frame.size_to_file(proposals.size[kept].numpy()).tolist(),
-            captions or [None] * int(kept.sum()),
-            strict=True,
-        )
-        objects = [
-            DescribedObject(CLASSES[label], score, tuple(center), tuple(size), frame.yaw, caption)
-            for label, score, center, size, caption in columns
-        ]
+    def propose(
+        self, prepared: Prepared, min_score: float | None = None
+    ) -> tuple[list[Any], list[Proposals]]:
+        """For each part, the network's output and its proposals, of which those to show are `kept`."""
+        with self.running():
+            outputs = [self.module.propose(points[None]) for points in prepared.points]
+        scenes = select_objects([scene for _, (scene,) in outputs], prepared.parts, min_score)
+        return [found for found, _ in outputs], scenes
+
+    def description(self, prepared: Prepared, *scenes: Proposals) -> DescribedScan:
+        """The kept proposals of a prepared scan's parts in its file's frame, by falling objectness."""
+        frame = prepared.frame
+        objects = [found for scene in scenes for found in described_objects(scene, frame, self.classes)]
         objects.sort(key=lambda found: -found.score)
-        return DescribedScan(prepared.scan, objects, frame.axes[2], frame.scale)
+        return DescribedScan(
+            prepared.scan,
+            objects,
+            frame.axes[2],
+            frame.scale,
+            frame.axes,
+            "scannet-aligned" if prepared.aligned else "file",
+            prepared.assumed,
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -147,6 +158,21 @@ class Model:
         half = HALF_TYPES.get(device_precision(device))
         with torch.no_grad(), torch.autocast(device, half, enabled=half is not None):
             yield
+
+    def _captioned(self, found: Any, scenes: Sequence[Proposals], beams: int) -> list[Proposals]:
+        if not self.module.can_caption:
+            return list(scenes)
+        captions = self.module.caption(
+            found, [scene.kept.nonzero()[:, 0].tolist() for scene in scenes], beams
+        )
+        return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
+
+    def _certainty(self, points: Tensor) -> np.ndarray:
+        """(P,) how sure the detector is of each proposal and its class. "others" is found in any pose."""
+        with self.running():
+            _, (scene,) = self.module.propose(points[None].to(self.module.device))
+        named = torch.tensor([name != "others" for name in self.classes])
+        return (scene.objectness * (scene.class_prob * named).amax(1)).float().numpy()
 
 
 def load(ckpt: Path | str, device: torch.device | str = "cpu") -> Model:
@@ -157,22 +183,3 @@ def load(ckpt: Path | str, device: torch.device | str = "cpu") -> Model:
     with torch.random.fork_rng(devices=[]):  # building a network draws its first weights
         module = CaptioningModule.from_checkpoint(open_weights(Path(ckpt)))
     return Model(module.to(device))
-
-
-def _moved(scan: Scan, frame: Frame, rows: np.ndarray) -> Scan:
-    """These rows of a scan, in the model's frame."""
-    rgb, normals, multiview = (
-        None if values is None else values[rows] for values in (scan.rgb, scan.normals, scan.multiview)
-    )
-    xyz = frame.to_model(scan.xyz[rows]).astype(np.float32)
-    return Scan(scan.name, xyz, rgb, None if normals is None else normals @ frame.axes.T, multiview)
-
-
-def _with_normals(room: Scan, rows: np.ndarray) -> Scan:
-    """Estimate the normals of these rows, unless the scan has good ones."""
-    rows, floor = np.unique(rows), float(np.quantile(room.xyz[:, 2], FLOOR_QUANTILE))
-    if room.normals is not None and face_the_room(room.xyz[rows], room.normals[rows], floor):
-        return room
-    normals = np.zeros(room.xyz.shape, np.float32)
-    normals[rows] = estimate_normals(room.xyz[rows], floor)
-    return replace(room, normals=normals)

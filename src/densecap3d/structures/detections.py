@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
+from densecap3d.structures.prose import sentence
 from densecap3d.structures.scan import Scan
 
 
@@ -43,9 +44,15 @@ class DescribedObject:
     label: str
     score: float
     center: tuple[float, float, float]
-    size: tuple[float, float, float]  # along the file's x, y and z axes, before the box is turned by yaw
-    yaw: float  # radians, right-handed about the file's up axis
-    caption: str | None  # None from a detector without a caption head
+    size: tuple[float, float, float]  # along the file's x, y and z axes, before the box is tilted and turned
+    yaw: float  # radians, right-handed about up
+    caption: str | None  # tokens with spaces between them; None from a detector without a caption head
+    corners: tuple[tuple[float, ...], ...] = ()  # (8, 3); bits 4, 2 and 1 of a row: high along each of `axes`
+
+    @property
+    def sentence(self) -> str | None:
+        """The caption as people write it, such as "This is a brown chair."."""
+        return None if self.caption is None else sentence(self.caption)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +61,11 @@ class Description(Sequence[DescribedObject]):
 
     scan: Scan = field(repr=False)
     objects: list[DescribedObject]
-    up: np.ndarray  # (3,) the file's up axis
+    up: np.ndarray  # (3,) the unit vector that points up in the file's frame
     scale: float = 1.0  # metres per unit of the file
+    axes: np.ndarray | None = None  # (3, 3) the model's x, y and z as rows of unit vectors in that frame
+    frame: Literal["file", "scannet-aligned"] = "file"  # the frame of `scan` and of the objects
+    assumed: str = ""  # what was worked out and not stated, such as "y is up, lengths are in feet"
 
     def __len__(self) -> int:
         return len(self.objects)

@@ -5,6 +5,15 @@ class InputError(ValueError):
     """A bad file or setting. The message names it, gives the cause and, where there is one, the remedy."""
 
 
+def printable(text: object) -> str:
+    r"""Text that is safe in a terminal: escapes and other invisible characters are spelt out. Lines stay.
+
+    >>> print(printable("room\x1b[2J.ply"))
+    room\x1b[2J.ply
+    """
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
+
+
 def require_positive(settings: object, *names: str) -> None:
     """Refuse settings in which one of these attributes is 0 or less. None passes."""
     for name in names:

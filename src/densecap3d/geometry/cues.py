@@ -1,0 +1,106 @@
+"""What the shape of a scan says about its pose: the directions of its surfaces, and how room-like each looks.
+
+Cues are log-odds up to a constant, so they add.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from densecap3d.geometry.frame import Frame
+from densecap3d.geometry.normals import fit_planes
+from densecap3d.geometry.thinning import bounds, even_rows, near_rows, usable_rows
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.scan import Scan
+
+MIN_POINTS = 100
+PATCHES = 4000
+SAME = np.cos(np.radians(10))
+"""The cosine above which two directions are about the same."""
+LEVEL = 0.9
+"""A surface is level if its normal has at least this much along up."""
+USUAL_HEIGHTS, SPREADS = np.array([2.4, 0.8]), np.array([0.4, 0.6])
+"""Metres from the floor to a scan's top and to its median seat or table, and their logarithms' spread."""
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    """Small flat pieces, spread evenly over a scan's surfaces, in the file's frame and units."""
+
+    xyz: np.ndarray  # (P, 3)
+    normals: np.ndarray  # (P, 3) of either sign
+    extent: np.ndarray  # (3,) along the scan's principal axes, shortest first
+
+    @classmethod
+    def of(cls, scan: Scan) -> Self:
+        """Sample a scan in any unit. Its shortest extent, usually the room's height, stands in for one."""
+        few = scan.xyz[usable_rows(scan.xyz, 20_000)].astype(np.float64)
+        few = few[near_rows(few)] if len(few) else few
+        if (count := len(np.unique(few @ (1, np.e, np.pi)))) < MIN_POINTS:
+            raise InputError(f"{scan.name}: has {count} points, and a room needs at least {MIN_POINTS}")
+        principal = few @ np.linalg.eigh(np.cov(few.T))[1]
+        extent = np.sort(np.ptp(bounds(principal, 0.02), axis=0))
+        height = max(extent[0], extent[2] / 200)
+        xyz = scan.xyz[usable_rows(scan.xyz, 20_000 * np.clip(extent[1:].prod() / height**2, 1, 50))]
+        xyz = xyz[near_rows(xyz)].astype(np.float64)
+        xyz = xyz[even_rows(xyz, height / 50, height / 5)]
+        rows = np.random.default_rng(0).permutation(len(xyz))[:PATCHES]
+        return cls(xyz[rows], fit_planes(xyz, rows)[0], extent)
+
+    def axes(self) -> np.ndarray:
+        """(3, 3) rows at right angles that most normals follow: the floor's and the walls', in any order."""
+        normals = self.normals
+        support = (np.abs(normals[:200] @ normals[:2000].T) > SAME).sum(1)
+        axes = self.frame(normals[support.argmax()]).axes
+        for _ in range(8):  # turn towards the normals that are near an axis already
+            cosines = normals @ axes.T
+            u, _, vt = np.linalg.svd((cosines * np.exp(20 * (cosines**2 - 1))).T @ normals + axes)
+            axes = u @ vt
+        return axes
+
+    def has_level(self, up: np.ndarray) -> bool:
+        """Whether more surface lies across this direction than would by chance."""
+        return bool((np.abs(self.normals @ up) > SAME).mean() > 0.04)
+
+    def frame(self, up: np.ndarray) -> Frame:
+        """The frame with this up, turned to the commonest heading of the walls, and longest along y."""
+        frame = Frame.along(up)
+        x, y, z = frame.axes @ self.normals.T
+        headings = np.exp(4j * np.arctan2(y, x)[np.abs(z) < 0.3])
+        mode = headings.sum()
+        for _ in range(10):  # mean shift, so that furniture at an angle has no pull
+            mode = headings @ np.exp(4 * (headings * np.exp(-1j * np.angle(mode))).real)
+        frame = replace(frame, yaw=float(np.angle(mode)) / 4, origin=self.xyz.mean(0))
+        width, depth, _ = np.ptp(bounds(frame.to_model(self.xyz)), axis=0)
+        return replace(frame, quarter=bool(width > depth))
+
+    def stand(self, frame: Frame) -> tuple[float, np.ndarray]:
+        """The log-odds that this frame's z is up, and the scan's two `USUAL_HEIGHTS` at the frame's scale."""
+        xyz, normals = frame.to_model(self.xyz), np.abs(self.normals @ frame.axes.T)
+        low, high = bounds(xyz)
+        extent = np.maximum(high - low, (high - low).max() / 1000)
+        height, level = (xyz[:, 2] - low[2]) / extent[2], normals[:, 2] > LEVEL
+        floor = level & (height < 0.035 * extent.min() / extent[2])
+        turned = (normals[:, 2] < 0.15) & (normals.max(1) < 0.95)
+        shares = {  # by the weight of their logarithm
+            4.9: min(floor.mean(), 0.1),  # a floor lies at the very bottom,
+            4.8: (~level & (height > 0.08) & (height < 0.4)).mean(),  # things stand on it,
+            -3.4: (~level & (height > 0.8)).mean(),  # few of them reach the top,
+            4.4: turned.mean(),  # and they are turned about no other axis than up
+        }
+        tops = height[level & (height > 0.08) & (height < 0.85)]
+        table = np.median(tops) if len(tops) >= 10 else np.nan
+        odds = sum(weight * np.log(share + 0.01) for weight, share in shares.items())
+        return float(odds), np.array([1, table]) * extent[2]
+
+
+def size_odds(heights: np.ndarray) -> float:
+    """The log-odds of a room with these two `USUAL_HEIGHTS`, under a Student's t that allows for halls."""
+    return float(np.nansum(-3.25 * np.log1p((np.log(heights / USUAL_HEIGHTS) / SPREADS) ** 2 / 4)))
+
+
+def usual_scale(heights: np.ndarray) -> float:
+    """The metres per unit that bring these two heights nearest to the `USUAL_HEIGHTS`."""
+    known = np.isfinite(heights)
+    return float(np.exp(np.average(np.log(USUAL_HEIGHTS / heights)[known], weights=SPREADS[known] ** -2)))

@@ -1,0 +1,66 @@
+"""From a scan as it was read to the network's input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densecap3d.data.features import point_features, sample_rows
+from densecap3d.geometry.frame import Frame
+from densecap3d.geometry.normals import estimate_normals, face_the_room
+from densecap3d.geometry.parts import Part, settle, split
+from densecap3d.geometry.pose import Scale, assumptions, find_pose
+from densecap3d.structures.inputs import Inputs
+from densecap3d.structures.scan import FLOOR_QUANTILE, Scan
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A scan as the network reads it. A room is one part, and a whole floor several."""
+
+    scan: Scan  # as read
+    points: Tensor  # (parts, N, channels) in the model's frame, each about its part's origin
+    frame: Frame
+    parts: Sequence[Part] = (Part(),)
+    aligned: bool = False  # whether the scan was read in ScanNet's aligned frame
+    assumed: str = ""
+
+
+def prepare(
+    scan: Scan,
+    aligned: bool,
+    inputs: Inputs,
+    detect: Callable[[Tensor], np.ndarray],
+    up: str | None,
+    scale: Scale,
+    seed: int,
+) -> Prepared:
+    """Find the scan's pose unless it is aligned, cut it into parts, and sample the input of each.
+
+    `detect` gives the certainty of each proposal for an (N, channels) input. `seed` leaves the pose alone.
+    """
+    if aligned and up in (None, "z") and scale in (None, 1):
+        return Prepared(scan, _sample(scan, inputs, seed)[None], Frame(), aligned=True)
+    frame = find_pose(scan, lambda room: detect(_sample(room, inputs, 0)), up, scale)
+    room, frame = settle(scan, frame)
+    parts, points = zip(*((part, _sample(own, inputs, seed)) for part, own in split(room)), strict=True)
+    return Prepared(scan, torch.stack(points), frame, parts, aligned, assumptions(frame, up, scale))
+
+
+def _sample(room: Scan, inputs: Inputs, seed: int) -> Tensor:
+    rows = sample_rows(len(room.xyz), inputs.points, np.random.default_rng(seed))
+    if inputs.features.normal:
+        room = _with_normals(room, rows)
+    return torch.from_numpy(point_features(room, inputs.features, rows))
+
+
+def _with_normals(room: Scan, rows: np.ndarray) -> Scan:
+    """Estimate the normals of these rows, unless the scan has good ones."""
+    rows, floor = np.unique(rows), float(np.quantile(room.xyz[:, 2], FLOOR_QUANTILE))
+    if room.normals is not None and face_the_room(room.xyz[rows], room.normals[rows], floor):
+        return room
+    normals = np.zeros(room.xyz.shape, np.float32)
+    normals[rows] = estimate_normals(room.xyz[rows], floor)
+    return replace(room, normals=normals)
