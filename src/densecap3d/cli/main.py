@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from densecap3d import __version__
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, printable
 
 # Command: its module in this package, which has `run(command, args)`, and its line in the help.
 COMMANDS = {
@@ -41,4 +41,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (InputError, OSError) as error:
         # PyTorch puts a traceback before the message of an error that a loader worker raised.
         message = str(error).rpartition(f"{InputError.__module__}.{InputError.__name__}: ")[2].strip()
-        parser.exit(2, f"densecap3d {command}: error: {message}\n")
+        parser.exit(2, f"densecap3d {command}: error: {printable(message)}\n")

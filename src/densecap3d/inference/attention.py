@@ -27,12 +27,13 @@ Fields = dict[str, Tensor]
 """Fields of `ObjectAttention`, with a row for each kept proposal."""
 
 
-def attend(model: "Model", prepared: "Prepared", beam_size: int | None = None) -> SceneAttention:
-    """What `model.describe` finds, with the weights of every attention between its boxes and its words."""
+def attend(
+    model: "Model", prepared: "Prepared", found: Found, proposals: Proposals, beam_size: int | None
+) -> SceneAttention:
+    """The kept proposals, with the weights of every attention between their boxes and their words."""
     module, frame = model.module, prepared.frame
     beams = module.beam_width(beam_size)
     with model.running():
-        (found, _), (proposals,) = module.propose(prepared.points)
         kept = proposals.kept.nonzero()[:, 0]
         order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description
         objects, context_xyz = [ObjectAttention(row) for row in kept.tolist()], None
