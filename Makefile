@@ -44,6 +44,4 @@ gpu-check: PY := PYTHONPATH=build/gpu-check $(if $(wildcard $(BIN)/python),$(BIN
 gpu-check:
 	rm -rf build/gpu-check && mkdir -p build/gpu-check
 	cp -R src/densecap3d build/gpu-check && cp -R configs build/gpu-check/densecap3d
-	$(PY) -c "import torch; torch.cuda.is_available() or exit('gpu-check needs a CUDA device')"
-	$(PY) -m pytest -m gpu $$(grep -rl --include "*.py" mark.gpu tests)
-	$(PY) -m benchmarks.run --device cuda --profile --only 'points|(step|inference) (bica|spacap3d)' $(ARGS)
+	$(PY) -m benchmarks.gpu_check $(ARGS)

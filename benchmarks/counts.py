@@ -1,10 +1,10 @@
-"""What a GPU's step costs the host, counted without a GPU: `python -m benchmarks.counts`.
+"""What a GPU's step costs the host, counted without a GPU: `make bench ARGS="--only counts"`.
 
 The networks have the papers' layers, on few points and narrow tensors, which changes no count. They take
 the GPU's branches under CUDA's autocast rules.
 """
 
-import tempfile
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -170,6 +170,7 @@ def batches_thrown_away(rooms: Path, folder: Path) -> int:
 
 def rows(folder: Path) -> Iterator[tuple[str, int]]:
     """Each count, with its name."""
+    logging.disable(logging.INFO)
     write_rooms(rooms := folder / "rooms", 24)
     for model in NARROW:
         for phase, counts in eager_operations(model, rooms, folder).items():
@@ -193,9 +194,3 @@ def rows(folder: Path) -> Iterator[tuple[str, int]]:
             sum(n for (_, epoch), n in graphs.compiled.items() if epoch),
         )
     yield "batches built and thrown away in two epochs", batches_thrown_away(rooms, folder)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, count in rows(Path(scratch)):
-            print(f"{name:66}{count:10,}", flush=True)

@@ -53,7 +53,7 @@ class Setting:
             f"--data.cache={self.folder / 'cache'}",
             f"--trainer.default_root_dir={self.folder / 'runs'}",
         ]
-        args += [f"--trainer.accelerator={self.device}", "--trainer.devices=1", "--evaluation.meteor=false"]
+        args += [f"--trainer.accelerator={self.device}", "--evaluation.meteor=false"]
         args += ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
         return CLI("fit", expand([*args, *extra]))
 
@@ -80,6 +80,8 @@ def command(*args: object) -> None:
 
 
 def startup(setting: Setting) -> Timings:
+    importing = partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True)
+    yield "python -c 'import torch'", setting.time(importing, 0)
     for args in ([], *([name] for name in COMMANDS)):
         yield (
             " ".join([*args, "--help"]),
@@ -231,8 +233,11 @@ def groups(device: str) -> dict[str, Callable[[Setting], Timings]]:
         variants = {phase: (phase,) for phase in PHASES}
         if model == "spacap3d":
             variants |= {f"mle, captions={n}": ("mle", f"--schedule.mle.captions={n}") for n in (1, "all")}
+        else:
+            variants["mle, bf16"] = "mle", "--trainer.precision=bf16-mixed"
         if device == "cuda":  # the baseline: the same model without mixed precision
             variants |= {f"{phase}, float32": (phase, "--trainer.precision=32-true") for phase in PHASES}
+            variants |= {f"{phase}, compiled": (phase, "--config=compile") for phase in PHASES}
         for name, args in variants.items():
             found[f"step {model} {name}"] = lambda setting, args=(model, *args): step(setting, *args)
     return found

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from multiprocessing import get_context, set_start_method
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from benchmarks import counts
 from benchmarks.jobs import Setting, groups
 
 from densecap3d.data.rooms.write import write_rooms
@@ -83,6 +85,11 @@ def main() -> None:
         "allocator": {name: value for name, value in os.environ.items() if name.startswith("MALLOC_")},
     }
     rows: list[dict[str, Any]] = []
+    if re.search(args.only, "counts"):
+        with tempfile.TemporaryDirectory() as scratch:
+            for job, count in counts.rows(Path(scratch)):
+                rows.append({"group": "counts", "job": job, "count": count})
+                print(f"{'counts: ' + job:66}{count:10,}", flush=True)
     for name in filter(re.compile(args.only).search, groups(args.device)):
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             for row in process.submit(measure, name, setting).result():
@@ -91,7 +98,7 @@ def main() -> None:
                     f"{1000 * row['seconds']:10.2f} ms {row['units']:8.2f} units {row['peak_gib']:5.1f} GiB"
                 )
                 print(f"{name + ': ' + row['job']:66}{figures}", flush=True)
-        write_results(folder / "results.json", {"setting": vars(setting), "machine": machine, "rows": rows})
+    write_results(folder / "results.json", {"setting": vars(setting), "machine": machine, "rows": rows})
     print(f"Results are in {folder / 'results.json'}")
 
 

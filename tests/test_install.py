@@ -62,3 +62,14 @@ def test_the_wheel_holds_every_file_and_trains_and_describes(rooms, tmp_path):
     assert objects
     assert all(isinstance(found["caption"], str) for found in objects)
     assert scan.name in (work / "found.html").read_text(encoding="utf-8")
+
+
+def test_everything_imports_where_no_cache_folder_is_writable():
+    code = """
+import importlib, pkgutil, numba.core.caching, densecap3d
+numba.core.caching.CacheImpl._locator_classes = []
+for module in pkgutil.walk_packages(densecap3d.__path__, "densecap3d."):
+    if not module.name.endswith(("__main__", "triton_backend", "pyg_backend")):
+        importlib.import_module(module.name)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 import torch
@@ -55,3 +56,12 @@ def test_a_broken_java_fails(capsys, monkeypatch, tmp_path):
 def test_a_bad_override_is_shown_as_typed(capsys, monkeypatch, without_meteor):
     monkeypatch.setenv(backends.VARIABLE, "[/bold]")
     assert "DENSECAP3D_BACKEND is '[/bold]'" in failed_report(capsys)
+
+
+@pytest.mark.parametrize(("module", "row"), [("h5py", "cache files"), ("nltk.tokenize", "tokeniser")])
+def test_a_library_that_does_not_import_fails(monkeypatch, capsys, module, row):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(doctor, "_try_meteor", lambda: "ok")
+    with pytest.raises(SystemExit, match="1"):
+        doctor.run("doctor", [])
+    assert re.search(f"{row} +FAILED", capsys.readouterr().out)

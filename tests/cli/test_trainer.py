@@ -7,11 +7,13 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from tests.data.folders import write_real_folder
 from tests.tiny import data_args, epoch_args, fit_args, launch, logged, refused, results, run, weights
 
 from densecap3d.cli.configs import SHIPPED, expand
 from densecap3d.cli.main import main
 from densecap3d.cli.trainer import CLI
+from densecap3d.structures.classes import CLASSES
 
 SCORES = [
     f"{name}@{iou}"
@@ -297,3 +299,30 @@ def test_without_validation_captions_the_boxes_are_still_scored(real_data, rooms
     assert (report["checkpoint"]["phase"], report["scenes"], report["cider@0.5"]) == ("scst", 1, None)
     assert "no described objects" in report["missing"]["cider@0.5"]
     assert report["map@0.5"] >= 0
+
+
+def test_predict_refuses_a_detector_and_limited_seeds_are_scored(trained, rooms, tmp_path, capsys):
+    args = ["--ckpt_path", trained / "checkpoints/best-detect.ckpt", *data_args(rooms, tmp_path)]
+    assert "weights are a detector's" in refused(["predict", *args], capsys)
+    limited = "--data.eval_seeds=2", "--data.eval_batch_size=1", "--trainer.limit_val_batches=3"
+    assert results(run(["validate", *args, *limited], tmp_path))["scenes"] == 2
+    assert "needs weights: give --ckpt_path" in refused(["validate"], capsys)
+    assert "\x1b" not in refused(["validate", "--ckpt_path=\x1b[2J.ckpt"], capsys)
+
+
+def test_real_scans_train_with_scannet200_and_with_a_labs_own_labels(real_data, tmp_path):
+    args = [
+        "fit",
+        "--config=bica.yaml",
+        *data_args(real_data, tmp_path),
+        *epoch_args(1, 1, 0),
+        "--model.points=4096",
+    ]
+    report = results(run([*args, "--data.classes=scannet200"], tmp_path))
+    assert len(report["data"]["classes"]) == 198
+    assert report["class_ap"]["ap@0.25"].keys() - set(CLASSES)
+    write_real_folder(real_data, tmp_path / "lab")
+    args = [arg for arg in fit_args("bica", real_data, tmp_path) if "data.annotations" not in arg]
+    report = results(run([*args, f"--data.scans={tmp_path / 'lab'}"], tmp_path))
+    assert len(report["data"]["classes"]) == 5
+    assert set() < report["class_ap"]["ap@0.25"].keys() <= set(report["data"]["classes"])

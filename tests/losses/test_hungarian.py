@@ -100,3 +100,9 @@ def test_box_terms_are_divided_by_the_mean_box_count_of_the_processes(monkeypatc
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda count: count.add_(6))  # the other's boxes
     assert center_term() == pytest.approx(0.1 / 4)
+
+
+def test_the_centre_cost_prefers_the_nearest_proposal():
+    center, size, batch, _ = crowded()
+    cost = MatchingCost(giou=0, label=0, center=1)
+    assert match(torch.zeros(1, 1, 6, 19), center, size, batch, cost).flatten().tolist() == [1, 0, -1]

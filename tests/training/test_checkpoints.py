@@ -1,12 +1,13 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from tests.tiny import data_args, refused, results, run, tiny_module
+from tests.tiny import data_args, fit_args, refused, results, run, tiny_module, weights
 
 import densecap3d
 from densecap3d.checkpoints.format import KEY, Checkpoint
@@ -139,3 +140,23 @@ def test_a_stored_checkpoint_of_format_1_describes_and_resumes(model, rooms, tmp
     np.testing.assert_allclose(scene.center[:4], expected["center"], atol=1e-4)
     resumed = results(run(["fit", "--ckpt_path", path, *data_args(rooms, tmp_path)], tmp_path))
     assert list(resumed["phases"]) == ["detect", "mle", "scst"]
+
+
+def test_a_stopped_run_of_format_1_goes_on_in_its_folder_with_its_trainers_recipe(rooms, tmp_path):
+    (folder := tmp_path / "runs/run-007/checkpoints").mkdir(parents=True)
+    info = Checkpoint.read(shutil.copy(SAMPLES / "bica-v1.ckpt", folder / "last.ckpt")).info
+    config = info.run | {"model": {"init_args": info.settings}, "trainer": {"accumulate_grad_batches": 2}}
+    (folder.parent / "config.yaml").write_text(json.dumps(config))
+    resumed = run(["fit", "--ckpt_path", folder / "last.ckpt", *data_args(rooms, tmp_path)], tmp_path)
+    assert (resumed.name, results(resumed)["finished"]) == ("run-007", True)
+    assert results(resumed)["config"]["trainer"]["accumulate_grad_batches"] == 2
+
+
+def test_a_config_of_format_1_means_what_it_meant(rooms, tmp_path):
+    recipe = "--schedule.detect.lr=1e-2", "--schedule.detect.warmup_epochs=0", "--schedule.validate_every=1"
+    today = run(
+        [*fit_args("bica-fast", rooms, tmp_path, (2, 2, 1), "bica-fast"), *recipe, "--trainer.max_steps=14"],
+        tmp_path,
+    )
+    stored = run(["fit", "--config", SAMPLES / "config-v1.yaml", *data_args(rooms, tmp_path)], tmp_path)
+    torch.testing.assert_close(weights(stored), weights(today), rtol=0, atol=0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch import Callback
-from tests.tiny import fit, tiny_module
+from tests.tiny import fit, logged, tiny_module
 
 from densecap3d.data.transforms import Augmentation
 from densecap3d.training.phases import Phase
@@ -57,3 +57,16 @@ def test_each_phase_gets_its_own_augmentation(rooms, tmp_path):
     torch.testing.assert_close(detect.center, detect.rest_center @ detect.turn.mT)
     assert (mle.turn == torch.eye(3)).all()
     assert 0.5 < (mle.center - mle.rest_center).abs().max() <= 1
+
+
+def test_an_l2_penalty_passes_through_adam(rooms, tmp_path):
+    """As the only gradient, it moves each weight by the rate towards 0, whatever its size."""
+    module, steps, name = tiny_module("bica"), Steps(still=True), "network.detector.decoder.norm.weight"
+    fit(module, rooms, tmp_path, Schedule(Phase(1, 10, 0.1), weight_decay=0.5, decoupled=False), steps)
+    torch.testing.assert_close(module.state_dict()[name], steps.start[name] - 0.1)
+
+
+def test_the_rate_moves_with_every_step(rooms, tmp_path):
+    schedule = Schedule(Phase(2, 5, 1e-2, final_lr=0))
+    folder = fit(tiny_module("bica"), rooms, tmp_path, schedule, log_every_n_steps=1)
+    assert logged(folder, "lr/detector") == pytest.approx([1e-2, 0.853553e-2, 0.5e-2, 0.146447e-2], rel=1e-5)

@@ -39,6 +39,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         module.run(command, list(argv[1:]))
     except (InputError, OSError) as error:
-        # PyTorch puts a traceback before the message of an error that a loader worker raised.
-        message = str(error).rpartition(f"{InputError.__module__}.{InputError.__name__}: ")[2].strip()
-        parser.exit(2, f"densecap3d {command}: error: {printable(message)}\n")
+        parser.exit(2, f"densecap3d {command}: error: {printable(error)}\n")

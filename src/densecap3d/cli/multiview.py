@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import Progress
 
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, printable
 
 if TYPE_CHECKING:
     from densecap3d.multiview.export import Outcome
@@ -61,4 +61,4 @@ def _line(outcome: "Outcome") -> str:
     result = f"see {outcome.seen:.0%} of the points" if outcome.state == "made" else "were done before"
     lost = f"; {outcome.lost:,} more have lost poses" if outcome.lost else ""
     line = f"{outcome.name}: {outcome.error or f'{outcome.frames:,} frames {result}{lost}'}"
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    return printable(line)

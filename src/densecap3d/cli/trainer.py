@@ -117,9 +117,11 @@ def parse(command: str, args: Sequence[str]) -> CLI:
             raise InputError(f"{command} needs {needed}")
         return CLI(command, expanded)
     checkpoint = open_weights(Path(path))
-    alone = None
+    alone, names_model = None, configs or "--model" in dict(pairs)
     with suppress(ValueError, MisconfigurationException):  # an overlay alone names no model
-        alone = CLI(command, expanded).model if configs else None  # which imports the classes that they name
+        alone = (
+            CLI(command, expanded).model if names_model else None
+        )  # which imports the classes that they name
     if alone and type(alone).__name__ != checkpoint.info.model:
         check_same_network(alone.info(), checkpoint)
     cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command == 'fit'))}", *expanded])

@@ -58,10 +58,12 @@ class PlanLoader:
                 for batch in batches:
                     done += 1
                     yield batch
-            except RuntimeError as error:
-                if "exited unexpectedly" not in str(error):
+            except (
+                Exception
+            ) as error:  # a fault of the data comes again below, without the worker's traceback
+                if not self.workers.num_workers:
                     raise
-                self.failure = "a loader worker was killed"
+                self.failure = f"a loader worker failed or was killed ({type(error).__name__})"
         yield from map(self.batches.__getitem__, self.queue[done:])
 
 
