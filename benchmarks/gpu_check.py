@@ -25,7 +25,7 @@ from densecap3d.data.rooms.write import write_rooms
 STEPS = {"bica": (163_080, 51_120, 50_580), "spacap3d": (27_180, 16_543, 0)}
 """Of each phase of the shipped configs, on ScanRefer."""
 LEARNING = ("32-true", "auto")
-TESTS = ("tests/test_gpu.py", "tests/ops", "tests/metrics/test_captions.py")
+TESTS = [str(path) for path in Path("tests").rglob("test_*.py") if "mark.gpu" in path.read_text()]
 
 
 class TurnTaking(StepClock):

@@ -45,6 +45,12 @@ class Monitors:
         for saver, count in self.savers.items():
             saver.save_top_k = count if self._logs(self.schedule.progress.phase, saver.monitor or "") else 0
 
+    def close(self) -> None:
+        """Give the callbacks back to the trainer as they came."""
+        self.schedule.trainer.callbacks = [*self.schedule.trainer.callbacks, *self.stoppers]
+        for saver, count in self.savers.items():
+            saver.save_top_k = count
+
     def stop_phase(self, validated: bool) -> bool:
         """Whether a stopper has run out of patience, at the end of an epoch."""
         trainer, module, phase = self.schedule.trainer, self.schedule.module, self.schedule.progress.phase

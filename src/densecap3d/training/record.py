@@ -161,7 +161,7 @@ class Record(RunCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.home = self.run_folder.path
         self.begin()
-        if self.writes and self.trainer.checkpoint:
+        if self.writes and self.trainer.schedule.epochs_left():
             (self.folder / "results.json").unlink(missing_ok=True)  # of a sitting that this one carries on
         if trainer.world_size > 1:
             factor = trainer.world_size * trainer.accumulate_grad_batches

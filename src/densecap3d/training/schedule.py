@@ -228,7 +228,9 @@ class Schedule(RunCallback):
         self._plan()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.freezer.freeze()
+        if stage == "fit":
+            self.freezer.freeze()
+            self.monitors.close()
 
     @property
     def own_groups(self) -> list[dict[str, Any]]:
