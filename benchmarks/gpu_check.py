@@ -94,7 +94,7 @@ class Jobs:
         outcome = "out of time" if process.poll() is None else "failed" if process.returncode else "ok"
         process.kill()
         path = self.args.out / f"{name}.json"
-        result = json.loads(path.read_text()) if path.exists() else {}
+        result, outcome = (json.loads(path.read_text()), "ok") if path.exists() else ({}, outcome)
         figures = "".join(f"{value:10.1f} {key}" for key, value in result.items())
         print(f"{name:34}{figures or outcome + f': see {name}.log' * (outcome != 'ok')}", flush=True)
         return result | {"outcome": outcome}
