@@ -7,7 +7,7 @@ import nbformat
 import pytest
 import torch
 from nbclient import NotebookClient
-from tests.viz.samples import room_path, untrained
+from tests.viz.samples import room_path, untrained_module
 
 from densecap3d.training.weights import in_memory
 
@@ -25,9 +25,8 @@ def demo(tmp_path, monkeypatch):
 
 
 def save(variant, path):
-    module = untrained(variant).module
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save(in_memory(module).content, path)
+    torch.save(in_memory(untrained_module(variant)).content, path)
     return path
 
 

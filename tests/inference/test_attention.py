@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from densecap3d import InputError, read_scan
 from densecap3d.geometry.frame import Frame
-from densecap3d.inference.attention import attend
 from densecap3d.models.attention import Attention, Recordable
 
 FIELDS = {
@@ -50,6 +49,11 @@ def weights_of_describe(model, scan, beams, monkeypatch):
     return calls
 
 
+def by_query(weights):
+    """(objects, heads, beams, keys) -> (objects x beams, heads, keys)"""
+    return np.concatenate(weights.swapaxes(1, 2))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_gives_what_it_has_for_the_objects_of_describe(variant, scan):
     model = untrained(variant)
@@ -83,11 +87,11 @@ def test_word_weights_are_those_of_the_search_step_that_wrote_the_word(variant, 
     for record in records:
         for layer, step in np.ndindex(len(record.target), len(record.words)):
             # A step runs all live beams of all objects, and this word's must be among them.
-            used = calls[f"decoder.blocks.{layer}.self_attention"][step][:, :, -1, :1]
+            used = by_query(calls[f"decoder.blocks.{layer}.self_attention"][step])[..., :1]
             mine = record.target[layer, :, step, None]
             if record.tokens is not None:
-                cross = calls[f"decoder.blocks.{layer}.cross_attention"][step].swapaxes(1, 2)
-                used = np.concatenate([used, cross.reshape(-1, *cross.shape[2:])], -1)
+                cross = by_query(calls[f"decoder.blocks.{layer}.cross_attention"][step])
+                used = np.concatenate([used, cross], -1)
                 mine = np.concatenate([mine, record.tokens[layer, :, step]], -1)
             assert np.abs(used - mine).max((1, 2)).min() < 1e-4
     assert np.ptp([record.target[-1, 0, 1] for record in records if len(record.words) > 1]) > 0.01
@@ -99,8 +103,9 @@ def test_neighbor_weights_and_relations_are_the_encoders(scan, monkeypatch):
     used = np.concatenate([calls[f"context.blocks.{layer}.self_attention"][0] for layer in range(2)])
     records, network = model.attention(scan).objects, model.module.network
     rows = torch.tensor([record.proposal for record in records])
-    found = network.detect(model.prepare(scan).points)
-    _, logits = network.prompt_and_relations(found, torch.zeros_like(rows), rows, rows[None])
+    encoder = []
+    network.prompt(network(model.prepare(scan).points), torch.zeros_like(rows), rows, encoder)
+    logits = network.relations(**encoder[0], tokens=rows[None])  # as in training
     for index, record in enumerate(records):
         np.testing.assert_allclose(record.neighbors, used[:, :, record.proposal], atol=1e-5)
         np.testing.assert_allclose(record.relations, logits[0, :, index].softmax(-1), atol=1e-5)
@@ -121,10 +126,13 @@ def test_o4c_and_c4o_weights_rebuild_the_prefix_of_describe(scan):
         np.testing.assert_allclose(record.c4o @ objects.features[0].numpy(), c4o, atol=1e-5)
 
 
-def test_positions_are_in_the_frame_of_the_file(scan):
+def test_positions_are_in_the_frame_of_the_file(scan, monkeypatch):
     model = untrained("bica")
     prepared, frame = model.prepare(scan), Frame("y", 0.001, 0.4, np.array([4e8, 5e3, -7e8]))
-    home, away = attend(model, prepared), attend(model, replace(prepared, frame=frame))
+    home = model.attention(scan)
+    monkeypatch.setattr(model, "prepare", lambda *_, **__: replace(prepared, frame=frame))
+    away = model.attention(scan)
+    np.testing.assert_array_equal(away.axes, frame.axes)
     np.testing.assert_allclose(frame.to_model(away.query_xyz), home.query_xyz, atol=1e-6)
     np.testing.assert_allclose(frame.to_model(away.context_xyz), home.context_xyz, atol=1e-6)
     np.testing.assert_allclose(

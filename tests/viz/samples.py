@@ -36,8 +36,12 @@ def room_path(rooms):
     return rooms / "scannet/scans/scene0001_00"
 
 
-@torch.no_grad()
 def untrained(variant):
+    return Model(untrained_module(variant).predictor)
+
+
+@torch.no_grad()
+def untrained_module(variant):
     kind, settings = VARIANTS[variant]
     torch.manual_seed(0)
     module = tiny_module(kind, **settings).build(None if variant == "detector" else WORDS)
@@ -55,7 +59,7 @@ def untrained(variant):
         network.detector.head.output.weight *= 0.1
         network.detector.head.output.bias[1] += 2  # objectness
         network.decoder.classifier.weight[EOS] *= 0.5
-    return Model(module.predictor)
+    return module
 
 
 def two_boxes(name="room", captions=("a red chair", "a blue table")):

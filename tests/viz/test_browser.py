@@ -33,12 +33,12 @@ def between(page):
 def test_boxes_callouts_and_captions_select_each_other(show):
     page = show()
     assert page.locator("#picker").is_hidden()
-    page.mouse.click(*place(page, "a blue table"))
-    assert listed(page, ".selected") == [2] and "a red chair" not in texts(page)
-    page.mouse.click(*place(page, "a blue table"))
+    page.mouse.click(*place(page, "A blue table."))
+    assert listed(page, ".selected") == [2] and "A red chair." not in texts(page)
+    page.mouse.click(*place(page, "A blue table."))
     assert listed(page, ".selected") == [2]
-    page.get_by_text("a red chair").click()
-    assert listed(page, ".selected") == [1] and "a blue table" not in texts(page)
+    page.get_by_text("A red chair.").click()
+    assert listed(page, ".selected") == [1] and "A blue table." not in texts(page)
     page.mouse.click(*np.argwhere(lid(surface(page), "blue")).mean(0)[::-1])
     assert listed(page, ".selected") == [2]
     page.mouse.click(5, 300)
@@ -95,15 +95,15 @@ def test_the_keyboard_alone_works_the_page(show):
     for key in ("Tab", "ArrowDown", "Enter", "ArrowUp", "Shift+Enter", "Control+c"):
         press(key)
     assert page.locator("[aria-pressed=true]").count() == 2
-    assert page.evaluate("navigator.clipboard.readText()") == "a blue table\na red chair"
+    assert page.evaluate("navigator.clipboard.readText()") == "A blue table.\nA red chair."
     press("Escape")
     assert listed(page, ".selected") == []
 
-    box = page.get_by_text("a red chair").bounding_box()
+    box = page.get_by_text("A red chair.").bounding_box()
     drag(page, (box["x"] + 30, box["y"] + 10), (box["x"] + 200, box["y"] + 10))
     press("Control+c")
     assert (
-        page.evaluate("navigator.clipboard.readText()") == "a red chair" and listed(page, ".selected") == []
+        page.evaluate("navigator.clipboard.readText()") == "A red chair." and listed(page, ".selected") == []
     )
 
 
@@ -203,7 +203,7 @@ def test_many_selected_keep_whole_words_and_another_scan_starts_at_its_top(show)
         page.keyboard.press("Shift+Enter")
         page.keyboard.press("ArrowDown")
     assert len(listed(page, ".selected")) == 16
-    assert all(crowd()[k].caption in " ".join(texts(page)) for k in range(12, 16))
+    assert all(crowd()[k].sentence in " ".join(texts(page)) for k in range(12, 16))
     assert not any(squeezed for _, _, squeezed in written(page))
     assert "last 4 of 16" in page.inner_text("#crowded")
     assert page.evaluate("list.scrollTop") > 0
@@ -213,12 +213,12 @@ def test_many_selected_keep_whole_words_and_another_scan_starts_at_its_top(show)
 
 def test_the_saved_picture_holds_the_view_and_its_callout(show):
     page = show()
-    page.get_by_text("a blue table").click()
+    page.get_by_text("A blue table.").click()
     with page.expect_download() as download:
         page.click("#save")
     assert download.value.suggested_filename == "room.png"
     pixels = np.array(Image.open(download.value.path()).convert("RGB"), np.int16)
-    assert pixels.shape[1] > 1800 and texts(page, "picture") == ["2", "2", "table", "0.40", "a blue table"]
+    assert pixels.shape[1] > 1800 and texts(page, "picture") == ["2", "2", "table", "0.40", "A blue table."]
 
     def like(color):
         return (abs(pixels - np.int16(ImageColor.getrgb(color))) < 10).all(2)
@@ -232,13 +232,15 @@ def test_the_saved_picture_holds_the_view_and_its_callout(show):
 
 
 def test_notes_and_other_scans_are_shown_and_markup_stays_text(show):
-    marked = two_boxes(MARKUP, (MARKUP, "x"))
+    marked = replace(two_boxes(MARKUP, (MARKUP, "x")), assumed="y is up")
     marked.objects[0] = replace(marked[0], label=MARKUP)
     object.__setattr__(marked, "notes", [MARKUP])
     bare = replace(two_boxes(captions=(None, None)), scan=Scan("bare", two_boxes().scan.xyz))
     page = show(marked, bare, replace(bare, objects=[]), replace(bare, scan=Scan("void", np.zeros((0, 3)))))
-    for selector in ("title", "#picker option", "#notes li", "#list .label", "#list .caption"):
+    for selector in ("title", "#picker option", "#list .label"):
         assert page.text_content(selector) == MARKUP
+    assert page.text_content("#list .caption") == f"{MARKUP}."
+    assert page.locator("#notes li").all_text_contents() == ["Assumed: y is up.", MARKUP]
     assert page.locator("img").count() == 0 and page.evaluate("window.injected") is None
 
     page.select_option("#picker", index=1)
@@ -255,7 +257,7 @@ def test_the_notebook_frame_holds_the_page_and_may_save(visit, tmp_path):
     (tmp_path / "x.html").write_text(f'<meta charset="utf-8">{frame}', encoding="utf-8")
     page = visit(tmp_path / "x.html")
     inner = page.frames[-1]
-    assert inner.text_content("#name") == inner.text_content("#list .caption") == MARKUP
+    assert inner.text_content("#name") == MARKUP and inner.text_content("#list .caption") == f"{MARKUP}."
     with page.expect_download() as download:
         inner.click("#save")
     assert Image.open(download.value.path()).width > 1800

@@ -8,14 +8,15 @@ import pytest
 from tests.viz.samples import reframed, two_boxes
 
 from densecap3d import InputError, viz
+from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.scan import Scan
 from densecap3d.viz import viewer
 from densecap3d.viz.colors import class_colors, ink_on
 
 
-def stored(path, description):
+def stored(path, description, **options):
     """A scan as the page holds it, with the centres of its patches."""
-    viz.write_page(path, [description])
+    viz.write_page(path, [description], **options)
     (scan,) = json.loads(re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
     return scan, np.frombuffer(b64decode(scan["patches"]), "<i2").reshape(-1, 9)[:, :3] / scan["unit"]
 
@@ -33,6 +34,27 @@ def test_boxes_stay_on_their_points_in_any_frame(up, tmp_path):
         assert inside.min() > -0.06 and inside.max() < 1.06
         assert np.sort(np.ptp(inside, axis=0))[1] > 0.85
         assert top[:, 2].mean() == pytest.approx(corners[:, 2].max(), abs=1e-3)
+
+
+def test_axes_and_corners_decide_where_a_description_has_them(tmp_path):
+    room = two_boxes()
+    far, turn = reframed(room, [0.3, -0.9, 0.2], origin=(0, 0, 0))
+    corners = [1000 * (found.center + CORNERS * found.size) @ turn.T for found in room]
+    objects = [replace(o, yaw=0, corners=tuple(map(tuple, own))) for o, own in zip(far, corners, strict=True)]
+    ours, level = (
+        stored(tmp_path / "x.html", one)[0] for one in (replace(far, objects=objects, axes=turn.T), room)
+    )
+    assert ours["extent"] == pytest.approx(level["extent"])
+    np.testing.assert_allclose(*([o["corners"] for o in one["objects"]] for one in (ours, level)), atol=2e-5)
+
+
+def test_true_boxes_are_named_after_their_own_classes_or_not_at_all(tmp_path):
+    def names(**options):
+        return [box["label"] for box in stored(tmp_path / "x.html", two_boxes(), **options)[0]["truth"]]
+
+    assert names() == ["chair", "table"]
+    assert names(classes=list("abcde")) == ["c", "e"]
+    assert names(classes=list("abcd")) == ["", ""]
 
 
 def test_a_huge_scan_is_thinned_and_opened_below_its_ceiling(tmp_path):

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
 from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import EOS, SPECIALS
 from densecap3d.viz.colors import INK, class_colors, ink_on
 from densecap3d.viz.framing import Camera, spread
-from densecap3d.viz.view import CORNERS, View, thin
+from densecap3d.viz.view import View, thin
 
 CLOUD_POINTS = 20_000
 WIDTH, FONT = 900, 17  # pixels; printed 7 inches wide, the text has 9.5 points

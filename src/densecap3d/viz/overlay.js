@@ -103,7 +103,7 @@ class Overlay {
     const large = (shape) => diagonal(shape.span) >= SMALL;
     for (const { object, span, anchor: [x] } of trueShapes.filter(large)) {
       const places = [0.6, 0.8, 1, 0.3, 0].map((share) => [x, mix(...span, share)[1]]);
-      if (object.label !== "others") claim(names, { color: "#fff", ink: INK }, object.label, places, 1);
+      if (object.label && object.label !== "others") claim(names, { color: "#fff", ink: INK }, object.label, places, 1);
     }
     for (const { object, anchor } of selected.size || print ? [] : rest.filter(large)) {
       claim(numbers, object, object.number, [anchor], crowded ? 20 : 1);

@@ -9,7 +9,6 @@ import plotly.graph_objects as go
 from densecap3d.structures.attention import SceneAttention
 from densecap3d.structures.errors import InputError
 from densecap3d.viz.figures import plot_neighbor_heads, plot_neighbors
-from densecap3d.viz.view import text_of
 
 
 class Picker:
@@ -20,7 +19,7 @@ class Picker:
 
         self.attention = attention
         options = [
-            (f"{index + 1} {found.label}: {text_of(found) or 'no caption'}", index)
+            (f"{index + 1} {found.label}: {found.sentence or 'no caption'}", index)
             for index, found in enumerate(attention.description.objects)
         ]
         self.menu = Dropdown(options=options, description="Object", layout={"width": "95%"})

@@ -1,36 +1,16 @@
 """A scan as the page and the figures draw it: upright, centred, thinned and coloured."""
 
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
+from densecap3d.geometry.frame import UPRIGHT, Frame
 from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.scan import Scan
 
-CORNERS = np.array(list(product((-0.5, 0.5), repeat=3)))
-"""The corners of a unit box. Bits 4, 2 and 1 of a corner's row are set on the high side of x, y and z."""
-
 STRAYS = 0.002  # the share of points at each end of an axis that the framing ignores
 FLOOR_COLOR, TOP_COLOR = np.array([196, 188, 174]), np.array([80, 125, 185])
-
-
-def text_of(found: DescribedObject) -> str | None:
-    """An object's caption as people are shown it."""
-    return found.caption
-
-
-def axes_and_corners(description: Description) -> tuple[np.ndarray, np.ndarray]:
-    """In the file's frame: the boxes' x, y and z as (3, 3) rows, and their (K, 8, 3) corners in any order."""
-    up = description.up / np.linalg.norm(description.up)
-    yaw = description.objects[0].yaw if description.objects else 0.0
-    x, y, z = np.roll(np.eye(3), 2 - np.abs(up).argmax(), 0)  # the file's axes, with z the nearest to up
-    side = np.sign(z @ up)
-    turn = Rotation.from_rotvec(yaw * up) * Rotation.align_vectors(up, side * z)[0]
-    corners = [found.center + turn.apply(CORNERS * found.size) for found in description.objects]
-    return turn.apply([x, side * y, side * z]), np.reshape(corners, (-1, 8, 3))
 
 
 @dataclass(frozen=True)
@@ -45,7 +25,9 @@ class View:
 
     @classmethod
     def of(cls, description: Description) -> Self:
-        axes = axes_and_corners(description)[0]
+        axes = description.axes
+        if axes is None:
+            axes = _frame(description.up, description[0].yaw if description else 0.0).axes
         xyz = description.scan.xyz[thin(description.scan, 50_000)] @ axes.T
         low, high = np.quantile(xyz if len(xyz) else np.zeros((1, 3)), [STRAYS, 1 - STRAYS], axis=0)
         length = float(np.linalg.norm(high - low)) or 1.0
@@ -57,8 +39,8 @@ class View:
 
     def boxes(self, description: Description) -> np.ndarray:
         """The (K, 8, 3) corners of the described objects, in the order of `CORNERS`."""
-        corners = self.place(axes_and_corners(description)[1])
-        return np.where(CORNERS > 0, corners.max(1, keepdims=True), corners.min(1, keepdims=True))
+        corners = [found.corners or _corners(found, description.up) for found in description]
+        return self.place(np.array(corners).reshape(-1, 8, 3))
 
     def cloud(self, scan: Scan, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Positions and colours of some points. A scan without colour is tinted by height."""
@@ -75,3 +57,13 @@ def thin(scan: Scan, most: int) -> np.ndarray:
     rows = np.random.default_rng(0).choice(count, most, replace=False) if count > most else np.arange(count)
     rows.sort()  # neighbours in a file are mostly neighbours in space, which makes searches faster
     return rows[np.isfinite(scan.xyz[rows]).all(1)]
+
+
+def _frame(up: np.ndarray, yaw: float) -> Frame:
+    """The frame of a description that was built without `axes` and `corners`."""
+    return replace(Frame.along(up / np.linalg.norm(up)), yaw=yaw)
+
+
+def _corners(found: DescribedObject, up: np.ndarray) -> np.ndarray:
+    frame = _frame(up, found.yaw)
+    return frame.corners_to_file(frame.to_model([found.center]), np.abs([UPRIGHT[frame.up]]) @ found.size)[0]

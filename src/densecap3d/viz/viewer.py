@@ -6,16 +6,17 @@ panel, and the script drives the `Stage` of `stage.js`.
 
 import json
 from base64 import b64encode
+from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 import numpy as np
 
-from densecap3d.structures.classes import CLASSES
+from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.scan import Scan
 from densecap3d.viz.patches import Patches, make_patches
-from densecap3d.viz.view import CORNERS, View, thin
+from densecap3d.viz.view import View, thin
 
 SCRIPTS = ("camera.js", "surface.js", "overlay.js", "stage.js")
 PAGE_POINTS = 1_500_000  # shared among a page's scans; 28 bytes each
@@ -39,15 +40,18 @@ def assemble(panel: str, data: Any) -> str:
     )
 
 
-def scene_data(scan: Scan, view: View, scans: int = 1) -> dict[str, Any]:
-    """A scan's surface and true boxes in the frame of `view`, for a page with that many `scans`."""
+def scene_data(scan: Scan, view: View, classes: Sequence[str], scans: int = 1) -> dict[str, Any]:
+    """A scan's surface and true boxes in the frame of `view`, for a page with that many `scans`.
+
+    The true boxes are named after `classes`, unless their labels show that they belong to other classes.
+    """
     area = view.extent[:2].prod() * view.metres**2
     rows = thin(scan, min(int(np.clip(DENSITY * area, ROOM_POINTS, FLOOR_POINTS)), PAGE_POINTS // scans))
     normals = None if scan.normals is None else np.nan_to_num(scan.normals[rows]) @ view.axes.T
     patches = make_patches(*view.cloud(scan, rows), normals)
     truth = []
     if (true := scan.objects) is not None:
-        names = [CLASSES[label] for label in true.label]
+        names = np.take(classes, true.label) if (true.label < len(classes)).all() else [""] * len(true)
         boxes = view.place(true.center[:, None] + true.size[:, None] * CORNERS).round(5).tolist()
         truth = [{"label": name, "corners": corners} for name, corners in zip(names, boxes, strict=True)]
     return {
