@@ -1,5 +1,7 @@
 """Untrained models that find objects and attend unevenly, and a room with known boxes."""
 
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +32,10 @@ VARIANTS = {
     "no encoder": ("spacap3d", {"encoder_layers": 0}),
     "detector": ("bica", {}),
 }
+
+
+def page_data(path):
+    return json.loads(re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
 
 
 def room_path(rooms):

@@ -1,23 +1,22 @@
-import json
-import re
 from base64 import b64decode
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.viz.samples import reframed, two_boxes
+from tests.viz.samples import page_data, reframed, two_boxes
 
 from densecap3d import InputError, viz
 from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.scan import Scan
 from densecap3d.viz import viewer
 from densecap3d.viz.colors import class_colors, ink_on
+from densecap3d.viz.patches import evenly
 
 
 def stored(path, description, **options):
     """A scan as the page holds it, with the centres of its patches."""
     viz.write_page(path, [description], **options)
-    (scan,) = json.loads(re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
+    (scan,) = page_data(path)
     return scan, np.frombuffer(b64decode(scan["patches"]), "<i2").reshape(-1, 9)[:, :3] / scan["unit"]
 
 
@@ -63,6 +62,13 @@ def test_a_huge_scan_is_thinned_and_opened_below_its_ceiling(tmp_path):
     shown, centers = stored(tmp_path / "x.html", replace(two_boxes(), scan=Scan("hall", xyz)))
     assert 0.98 * viewer.ROOM_POINTS < len(centers) <= viewer.ROOM_POINTS
     assert shown["cut"] < 1 == stored(tmp_path / "x.html", two_boxes())[0]["cut"]
+
+
+def test_thinning_is_more_even_than_chance():
+    floor = np.random.default_rng(0).uniform(0, [1, 1, 0], (4000, 3))
+    rows = evenly(floor, 1000)
+    ours, chance = (np.histogram2d(*floor[some, :2].T, bins=16)[0].var() for some in (rows, slice(1000)))
+    assert len(set(rows)) == 1000 and ours < 0.7 * chance
 
 
 def test_a_floor_keeps_more_points_than_a_room(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ COMMANDS = {
     "describe": ("describe", "box and caption the objects of your own scans"),
     "score": ("score", "score any model's predictions"),
     "compare": ("compare", "put runs or result files in one table"),
+    "review": ("review", "write a page of a validation's objects, worst first"),
     "synth": ("synth", "generate furnished rooms with captions"),
     "multiview": ("multiview", "make the 2D input from posed RGB-D frames"),
     "weights": ("weights", "list the published weights that commands take by name"),

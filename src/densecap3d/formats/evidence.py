@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from densecap3d.formats.textfiles import read_text
 from densecap3d.structures.errors import InputError
 
 FORMAT_VERSION = 1
+ENDING = ".evidence.csv"
 MISSED, BADLY_BOXED, FOUND = "missed", "badly_boxed", "found"
 TRUE_BOX, BOX = ([f"{box}_{axis}" for axis in ("x", "y", "z", "dx", "dy", "dz")] for box in ("true", "box"))
 _SCORE = re.compile(r"(attainable_cider|cider|bleu4|meteor|rouge)(@[\d.]+)?")
@@ -40,7 +42,7 @@ class ObjectEvidence(NamedTuple):
 
 def evidence_path(results: Path) -> Path:
     """Where the evidence for a file of results lies: `results.evidence.csv` for `results.json`."""
-    return results.with_suffix(".evidence.csv")
+    return results.with_suffix(ENDING)
 
 
 def write_evidence(path: Path, evidence: Sequence[ObjectEvidence]) -> None:
@@ -91,12 +93,19 @@ def _parse(row: dict[str, Any], names: list[str]) -> ObjectEvidence:
         raise ValueError("the row has more or fewer cells than the header")
     if row["format_version"] != str(FORMAT_VERSION):
         raise ValueError(f"its format is {row['format_version']!r:.20}, and we read {FORMAT_VERSION}")
+    if row["outcome"] not in (MISSED, BADLY_BOXED, FOUND):
+        raise ValueError(f"{row['outcome']!r:.20} is no outcome")
+
+    def number(column: str) -> float:
+        if not math.isfinite(value := float(row[column])):
+            raise ValueError(f"{column} is {value}")
+        return value
 
     def text(column: str) -> str:
         return row[column].removeprefix("'")
 
     def box(columns: list[str]) -> list[float] | None:
-        return [float(row[column]) for column in columns] if row[columns[0]] else None
+        return list(map(number, columns)) if row[columns[0]] else None
 
     return ObjectEvidence(
         seed=int(row["seed"]),
@@ -105,13 +114,13 @@ def _parse(row: dict[str, Any], names: list[str]) -> ObjectEvidence:
         outcome=row["outcome"],
         caption=None if row["outcome"] == MISSED else text("caption"),
         references=text("references").split("\n"),
-        scores={name: float(row[name]) for name in names if row[name]},
+        scores={name: number(name) for name in names if row[name]},
         label=text("class") or None,
         size_group=row["size_group"] or None,
         true_box=box(TRUE_BOX),
         box=box(BOX),
-        iou=float(row["iou"]) if row["iou"] else None,
+        iou=number("iou") if row["iou"] else None,
         box_label=text("box_class") or None,
-        objectness=float(row["objectness"]) if row["objectness"] else None,
+        objectness=number("objectness") if row["objectness"] else None,
         predictions=int(row["predictions"]) if row["predictions"] else None,
     )

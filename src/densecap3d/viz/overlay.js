@@ -68,13 +68,14 @@ class Overlay {
     const { objects, selected, hovered, truth, print } = this.view;
     const outlines = (boxes) => boxes.flatMap((box) => outline(box, camera, this.size));
     const chosen = (object) => selected.has(object) || (object === hovered && !print);
-    const marked = ({ object }) => chosen(object) || this.lines.has(object);
+    const bold = ({ object }) => object.bold || this.lines.has(object);
+    const marked = (shape) => chosen(shape.object) || bold(shape);
     this.shapes = outlines(print && selected.size ? [...selected] : objects);
     const first = this.shapes.filter(marked), rest = this.shapes.filter((shape) => !marked(shape));
     const trueShapes = outlines(truth), crowded = this.shapes.length > CROWD;
 
     for (const { front, object } of rest) {
-      this.stroke(front, object.color, crowded ? 1.1 : 1.8, selected.size ? 0.3 : crowded ? 0.7 : 1);
+      this.stroke(front, object.color, crowded ? 1.1 : 1.8, selected.size ? 0.3 : crowded ? 0.7 : 1, object.dashes);
     }
     for (const { front } of trueShapes) {
       this.stroke(front, "#fff", 1.2, 0.8);
@@ -82,11 +83,12 @@ class Overlay {
     }
     for (const { front, back, object } of first) {
       if (chosen(object)) this.fill(front, object.color, 0.2);
-      this.stroke(back, object.color, 1.2, 0.6);
+      this.stroke(back, object.color, 1.2, 0.6, object.dashes);
       this.stroke(front, "#fff", 4.5, 0.7);
-      this.stroke(front, object.color, 2.6);
+      this.stroke(front, object.color, 2.6, 1, object.dashes);
     }
 
+    this.separate(first.filter(bold));
     const cards = this.cards(first.filter(({ object, anchor }) => this.lines.has(object) && inside(anchor, [[0, 0], this.size])));
     const numbers = first.map(({ object, anchor }) => {
       const text = object === hovered && !print ? `${object.number} ${object.label}` : object.number;
@@ -126,6 +128,15 @@ class Overlay {
     return (this.marks.find(({ rectangle }) => inside(pixel, rectangle)) ?? boxes[0])?.object ?? null;
   }
 
+  // Move anchors down until no number covers another, as those of boxes around one thing would.
+  separate(shapes) {
+    const taken = [];
+    for (const { object, anchor } of shapes) {
+      while (taken.some((other) => overlap(this.around(anchor, object.number), other))) anchor[1] += TAG / 4;
+      taken.push(this.around(anchor, object.number));
+    }
+  }
+
   // Callouts go in a row at the top and one at the bottom, in the order of their objects.
   cards(shapes) {
     const along = (axis) => (a, b) => a.anchor[axis] - b.anchor[axis], { width, size } = this;
@@ -149,8 +160,8 @@ class Overlay {
     this.plate(rectangle, 8, "#fff", object.color);
     const tag = this.around([0, y], object.number), indent = 2 * tag[1][0] + 7;
     this.tag(object, object.number, this.around([left + tag[1][0], y], object.number));
-    this.write(object.label, [left + indent, y], "bold 15px", INK, "left", right - left - indent - 36);
-    this.write(object.score.toFixed(2), [right, y], "13px", SOFT, "right");
+    this.write(object.label, [left + indent, y], "bold 15px", INK, "left", right - left - indent - this.measure(object.figure, "13px") - 8);
+    this.write(object.figure, [right, y], "13px", SOFT, "right");
     this.lines.get(object).forEach((line, i) => this.write(line, [left, y + 3 + LINE * (i + 1)], "15px", INK, "left", right - left));
   }
 

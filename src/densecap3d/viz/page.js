@@ -1,33 +1,19 @@
-// A description's list of captions and its filters, linked to the stage. Users' text enters only as text nodes.
+// A description's list of captions and its filters, linked to the stage.
 
 const stage = new Stage({ onpick: pick, onhover: hover });
 const selected = new Set();
 let scan, objects = [], shown = [];
 
-// Text as lower-case words with a space before each, so that a search finds "red" and not "covered".
-const searchable = (text) => (text.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu) ?? []).map((word) => ` ${word}`);
-
-function element(tag, className, ...children) {
-  const node = Object.assign(document.createElement(tag), { className });
-  node.append(...children);
-  return node;
-}
-
 function makeObject(found, index) {
-  const { label, score, text } = found, number = index + 1;
-  const heading = [["number", number], ["label", label], ["score", score.toFixed(2)]];
+  const { label, score, text } = found, number = index + 1, figure = score.toFixed(2);
+  const heading = [["number", number], ["label", label], ["score", figure]];
   const button = element("button", "", ...heading.map(([name, value]) => element("span", name, value)));
-  const row = element("li", "", button, text ? element("p", "caption", text) : "");
-  const object = { ...found, number, row, button };
-  row.style.setProperty("--color", found.color);
-  row.style.setProperty("--on-color", found.ink);
+  const row = tinted(element("li", "", button, text ? element("p", "caption", text) : ""), found);
+  const object = { ...found, number, figure, row, button };
   row.onmousedown = (event) => {
     if (event.shiftKey) event.preventDefault(); // or the text up to here would be marked
   };
-  row.onclick = (event) => {
-    if (!button.contains(event.target) && !event.shiftKey && !getSelection().isCollapsed) return; // marking text
-    select(object, event.shiftKey);
-  };
+  row.onclick = (event) => chooses(event) && select(object, event.shiftKey);
   row.onpointerenter = () => hover(object);
   row.onpointerleave = () => hover(null);
   button.onkeydown = (event) => {
@@ -43,35 +29,23 @@ function openScan(index) {
   scan = DATA[index];
   objects = scan.objects.map(makeObject);
   document.title = byId("name").textContent = scan.name;
-  byId("notes").replaceChildren(...scan.notes.map((note) => element("li", "", note)));
+  showNotes(scan.notes);
   byId("list").replaceChildren(...objects.map((object) => object.row));
   byId("list").parentNode.scrollTop = 0; // on a phone, the whole panel scrolls
-
-  // The chosen class stays chosen from scan to scan, as the other filters do.
-  const chosen = byId("class").value, labels = new Set([chosen, ...objects.map((object) => object.label)]);
-  const option = (label) => {
-    const text = `${label} (${objects.filter((object) => object.label === label).length})`;
-    return new Option(text, label, false, label === chosen);
-  };
-  byId("class").replaceChildren(new Option("All classes", ""), ...[...labels].filter(Boolean).sort().map(option));
+  fillMenu(byId("class"), "All classes", objects.map((object) => object.label));
   filter();
   hover(null);
   stage.open(scan);
 }
 
 function filter() {
-  const label = byId("class").value, words = searchable(byId("words").value), least = byId("score").valueAsNumber;
-  const wanted = (box) => {
-    const own = words.length ? searchable(`${box.label} ${box.text ?? ""}`).join("") : "";
-    return (!label || box.label === label) && words.every((word) => own.includes(word));
-  };
+  const label = byId("class").value, hasWords = wordFilter(), least = byId("score").valueAsNumber;
+  const wanted = (box) => (!label || box.label === label) && hasWords(`${box.label} ${box.text ?? ""}`);
   for (const object of objects) object.row.hidden = !wanted(object) || object.score < least;
   byId("list").scrollTop = 0;
   shown = objects.filter((object) => !object.row.hidden);
   for (const object of selected) if (!shown.includes(object)) selected.delete(object);
-  const count = (shown.length < objects.length ? `${shown.length} of ` : "") + (objects.length || "No");
-  const noun = objects.length === 1 ? "object" : "objects";
-  byId("summary").textContent = `${count} ${noun} · ${scan.points.toLocaleString("en")} points`;
+  byId("summary").textContent = `${tally(shown.length, objects.length)} · ${scan.points.toLocaleString("en")} points`;
   byId("score-value").value = least.toFixed(2);
   stage.show({ truth: scan.truth.filter(wanted) });
   showSelection();

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from densecap3d.formats.atomic import atomic_path
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Description
 from densecap3d.structures.errors import InputError
 from densecap3d.viz.colors import class_colors, ink_on
 from densecap3d.viz.view import View
-from densecap3d.viz.viewer import assemble, scene_data
+from densecap3d.viz.viewer import assemble, scene_data, write_html
 
 
 def write_page(
@@ -30,9 +29,7 @@ def write_page(
     """
     if not descriptions:
         raise InputError(f"there is no scan to show in {path}")
-    page = _page(descriptions, classes)
-    with atomic_path(Path(path)) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+    write_html(path, _page(descriptions, classes))
 
 
 def notebook_html(description: Description) -> str:

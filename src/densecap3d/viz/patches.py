@@ -22,6 +22,13 @@ class Patches(NamedTuple):
     rgb: np.ndarray  # (N, 3) uint8, shaded
 
 
+def evenly(xyz: np.ndarray, most: int) -> np.ndarray:
+    """The rising rows of at most `most` of N points. They leave fewer holes than a random choice."""
+    if len(xyz) <= most:
+        return np.arange(len(xyz))
+    return np.sort(KDTree(xyz, len(xyz) // most).indices[np.arange(most) * len(xyz) // most])
+
+
 def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -> Patches:
     """Stretch each of N points towards its neighbours on the same surface, and not over that surface's edge.
 
@@ -33,7 +40,7 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
     # Points of another colour or direction count as farther away, the more so the sparser the scan is.
     looks = np.hstack([rgb / 100, *([] if normals is None else [normals])])
     places = np.hstack([xyz, min(0.15, 600 / len(xyz)) * looks])
-    rows = KDTree(places).query(places, NEIGHBORS + 1)[1]
+    rows = KDTree(places, 24, balanced_tree=False).query(places, NEIGHBORS + 1, eps=0.5)[1]  # near enough
     offsets = (xyz[rows] - xyz[:, None]).astype(np.float32)
     if normals is None:
         spread = offsets - offsets.mean(1, keepdims=True)

@@ -1,12 +1,13 @@
 // The 3D stage with its controls. A page opens a scene on it, says which objects to show, and hears of clicks.
 //
-// An object has 8 `corners`, a `number`, `label`, `score` and `text`, a `color`, and the `ink` that can be
-// read on that colour. A true box has `corners` and a `label`.
+// An object has 8 `corners`; a `number`, `label`, `figure` and `text` for its callout; a `color`, the `ink` that
+// can be read on that colour, and perhaps `dashes` and `bold`. A true box has `corners` and a `label`.
 
 const byId = (id) => document.getElementById(id);
 const DATA = JSON.parse(byId("data").textContent);
 const PICTURE = 3000; // pixels along the longer side of a saved picture, before it is cropped
 const SURROUNDINGS = 2; // metres to each side of an object that the view flies to
+const NEIGHBORHOOD = 0.8; // metres beyond the boxes that the view faces
 const FLIGHT = matchMedia("(prefers-reduced-motion)").matches ? 0 : 300; // milliseconds
 
 class Stage {
@@ -15,7 +16,7 @@ class Stage {
   view = { objects: [], selected: new Set(), hovered: null, truth: [] };
 
   // `onpick(object, add)` and `onhover(object)` get null where there is no object.
-  constructor({ onpick, onhover }) {
+  constructor({ onpick, onhover } = {}) {
     const canvas = byId("surface"), gl = canvas.getContext("webgl2", { preserveDrawingBuffer: true });
     byId("no-webgl").hidden = Boolean(gl);
     this.surface = gl && new Surface(gl);
@@ -25,8 +26,8 @@ class Stage {
     const objectAt = (event) => event && this.drawn?.objectAt([event.offsetX / this.zoom, event.offsetY / this.zoom]);
     listen(this.canvas, {
       move: (change) => this.look(change(this.camera)),
-      point: (event) => onhover(objectAt(event) ?? null),
-      click: (event) => onpick(objectAt(event) ?? null, event.shiftKey),
+      point: (event) => onhover?.(objectAt(event) ?? null),
+      click: (event) => onpick?.(objectAt(event) ?? null, event.shiftKey),
     });
     new ResizeObserver(() => this.refit()).observe(this.canvas);
     byId("cut").oninput = byId("show-truth").onchange = () => this.redraw();
@@ -66,6 +67,17 @@ class Stage {
     fly();
   }
 
+  // Look at all objects that are shown from the middle of the scan, so that no outer wall is in the way.
+  face() {
+    const points = this.view.objects.flatMap((object) => object.corners);
+    if (!points.length) return this.reset();
+    const [x, y, z] = mix(...bounds(points), 0.5), camera = new Camera({ yaw: Math.atan2(-x, y) });
+    if (z > this.top) byId("cut").value = Math.min(z / this.scene.extent[2] + 0.6, 0.95);
+    const reach = NEIGHBORHOOD / this.scene.metres;
+    const around = points.flatMap(([x, y, z]) => SQUARE.map(([a, b]) => [x + a * reach, y + b * reach, z]));
+    this.settle(camera.framing(around, this.overlay().free, this.size), this.face);
+  }
+
   // From above and across the scan's long side, as near as shows all of it but its strays.
   reset() {
     const { extent } = this.scene, { positions } = this.mesh, { free } = this.overlay();
@@ -76,11 +88,17 @@ class Stage {
     }
     const wide = free[1][0] - free[0][0] >= 0.8 * (free[1][1] - free[0][1]);
     const camera = new Camera({ yaw: (extent[0] >= extent[1]) === wide ? 0.3 : 0.3 + Math.PI / 2 });
-    this.look((this.home = points.length > 1 ? camera.framing(points, free, this.size) : camera));
+    this.settle(points.length > 1 ? camera.framing(points, free, this.size) : camera, this.reset);
+  }
+
+  // Take a view that the method `again` fits to a changed stage, for as long as the user has not moved it.
+  settle(camera, again) {
+    this.home = { camera, again };
+    this.look(camera);
   }
 
   refit() {
-    if (this.camera === this.home) this.reset();
+    if (this.camera === this.home?.camera) this.home.again.call(this);
     else this.redraw();
   }
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from densecap3d.geometry.frame import UPRIGHT, Frame
+from densecap3d.geometry.frame import CORNERS, UPRIGHT, Frame
 from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.scan import Scan
 
@@ -28,14 +28,23 @@ class View:
         axes = description.axes
         if axes is None:
             axes = _frame(description.up, description[0].yaw if description else 0.0).axes
-        xyz = description.scan.xyz[thin(description.scan, 50_000)] @ axes.T
+        return cls.around(description.scan, axes, description.scale)
+
+    @classmethod
+    def around(cls, scan: Scan, axes: np.ndarray = np.eye(3), scale: float = 1.0) -> Self:
+        """The view of a scan with `scale` metres per unit. By default it is in the model's frame."""
+        xyz = scan.xyz[thin(scan, 50_000)] @ axes.T
         low, high = np.quantile(xyz if len(xyz) else np.zeros((1, 3)), [STRAYS, 1 - STRAYS], axis=0)
         length = float(np.linalg.norm(high - low)) or 1.0
-        return cls(axes, (low + high) / 2, length, length * description.scale, (high - low) / length)
+        return cls(axes, (low + high) / 2, length, length * scale, (high - low) / length)
 
     def place(self, xyz: np.ndarray) -> np.ndarray:
         """Bring (..., 3) positions from the file's frame into this one."""
         return (xyz @ self.axes.T - self.origin) / self.length
+
+    def corners(self, center: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """The (..., 8, 3) corners of boxes along the file's axes, from their (..., 3) centres and sizes."""
+        return self.place(center[..., None, :] + size[..., None, :] * CORNERS)
 
     def boxes(self, description: Description) -> np.ndarray:
         """The (K, 8, 3) corners of the described objects, in the order of `CORNERS`."""

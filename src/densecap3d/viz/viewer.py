@@ -1,24 +1,25 @@
 """What offline pages share: a scan as the 3D stage reads it, and the assembly of one HTML file.
 
 A page is the stage with a panel beside it. `NAME.html`, `NAME.css` and `NAME.js` in this package make the
-panel, and the script drives the `Stage` of `stage.js`.
+panel out of the parts in `panel.css` and `panel.js`, and the script drives the `Stage` of `stage.js`.
 """
 
 import json
 from base64 import b64encode
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
 import numpy as np
 
-from densecap3d.geometry.frame import CORNERS
+from densecap3d.formats.atomic import atomic_path
 from densecap3d.structures.scan import Scan
-from densecap3d.viz.patches import Patches, make_patches
+from densecap3d.viz.patches import Patches, evenly, make_patches
 from densecap3d.viz.view import View, thin
 
-SCRIPTS = ("camera.js", "surface.js", "overlay.js", "stage.js")
+SCRIPTS = ("camera.js", "surface.js", "overlay.js", "stage.js", "panel.js")
 PAGE_POINTS = 1_500_000  # shared among a page's scans; 28 bytes each
 ROOM_POINTS, FLOOR_POINTS = 90_000, 400_000  # the most for one scan, which grows with its area
 DENSITY = 1000  # points per square metre of floor
@@ -32,12 +33,18 @@ def assemble(panel: str, data: Any) -> str:
         return "\n".join(files("densecap3d.viz").joinpath(name).read_text(encoding="utf-8") for name in names)
 
     return Template(read("viewer.html")).substitute(
-        style=read("viewer.css", f"{panel}.css"),
+        style=read("viewer.css", "panel.css", f"{panel}.css"),
         panel=read(f"{panel}.html"),
         # Without a "<", no text can end the element that holds it.
         data=json.dumps(data, separators=(",", ":")).replace("<", r"\u003c"),
         script=read(*SCRIPTS, f"{panel}.js"),
     )
+
+
+def write_html(path: Path | str, page: str) -> None:
+    """Write all of a page or nothing."""
+    with atomic_path(Path(path)) as scratch:
+        scratch.write_text(page, encoding="utf-8")
 
 
 def scene_data(scan: Scan, view: View, classes: Sequence[str], scans: int = 1) -> dict[str, Any]:
@@ -46,14 +53,18 @@ def scene_data(scan: Scan, view: View, classes: Sequence[str], scans: int = 1) -
     The true boxes are named after `classes`, unless their labels show that they belong to other classes.
     """
     area = view.extent[:2].prod() * view.metres**2
-    rows = thin(scan, min(int(np.clip(DENSITY * area, ROOM_POINTS, FLOOR_POINTS)), PAGE_POINTS // scans))
+    most = min(int(np.clip(DENSITY * area, ROOM_POINTS, FLOOR_POINTS)), PAGE_POINTS // scans)
+    rows = thin(scan, 4 * most)
+    rows = rows[evenly(view.place(scan.xyz[rows]), most)]
     normals = None if scan.normals is None else np.nan_to_num(scan.normals[rows]) @ view.axes.T
     patches = make_patches(*view.cloud(scan, rows), normals)
     truth = []
     if (true := scan.objects) is not None:
         names = np.take(classes, true.label) if (true.label < len(classes)).all() else [""] * len(true)
-        boxes = view.place(true.center[:, None] + true.size[:, None] * CORNERS).round(5).tolist()
-        truth = [{"label": name, "corners": corners} for name, corners in zip(names, boxes, strict=True)]
+        boxes = zip(
+            true.object_id, names, view.corners(true.center, true.size).round(5).tolist(), strict=True
+        )
+        truth = [{"id": int(number), "label": name, "corners": corners} for number, name, corners in boxes]
     return {
         "name": scan.name,
         "points": len(scan.xyz),
