@@ -111,6 +111,13 @@ def test_the_keys_step_through_the_objects_and_the_stage_follows(show):
     assert download.value.suggested_filename == "b.png" and "A chair." in texts(page, "picture")
 
 
+def test_an_object_above_the_cut_is_not_cut_off(show, monkeypatch):
+    monkeypatch.setattr("densecap3d.viz.viewer._cut", lambda *_: 0.2)
+    assert lid(surface(show({"run": [FIRST[1]]})), "blue").sum() > 100
+    monkeypatch.setattr("densecap3d.viz.viewer._cut", lambda *_: 0.75)
+    assert show({"run": [FIRST[1]]}).input_value("#cut") == "0.75"
+
+
 def test_filters_by_outcome_class_and_word(show):
     page = show({"run": FIRST})
     for kind, objects in {

@@ -71,8 +71,8 @@ class Stage {
   face() {
     const points = this.view.objects.flatMap((object) => object.corners);
     if (!points.length) return this.reset();
-    const [x, y, z] = mix(...bounds(points), 0.5), camera = new Camera({ yaw: Math.atan2(-x, y) });
-    if (z > this.top) byId("cut").value = Math.min(z / this.scene.extent[2] + 0.6, 0.95);
+    const [low, high] = bounds(points), [x, y, z] = mix(low, high, 0.5), camera = new Camera({ yaw: Math.atan2(-x, y) });
+    if (z > this.top) byId("cut").value = Math.min(high[2] / this.scene.extent[2] + 0.55, 0.95); // and under a ceiling
     const reach = NEIGHBORHOOD / this.scene.metres;
     const around = points.flatMap(([x, y, z]) => SQUARE.map(([a, b]) => [x + a * reach, y + b * reach, z]));
     this.settle(camera.framing(around, this.overlay().free, this.size), this.face);
