@@ -1,22 +1,22 @@
-import json
-import re
 from base64 import b64decode
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.viz.samples import reframed, two_boxes
+from tests.viz.samples import page_data, reframed, two_boxes
 
 from densecap3d import InputError, viz
+from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.scan import Scan
 from densecap3d.viz import viewer
 from densecap3d.viz.colors import class_colors, ink_on
+from densecap3d.viz.patches import evenly
 
 
-def stored(path, description):
+def stored(path, description, **options):
     """A scan as the page holds it, with the centres of its patches."""
-    viz.write_page(path, [description])
-    (scan,) = json.loads(re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
+    viz.write_page(path, [description], **options)
+    (scan,) = page_data(path)
     return scan, np.frombuffer(b64decode(scan["patches"]), "<i2").reshape(-1, 9)[:, :3] / scan["unit"]
 
 
@@ -35,12 +35,40 @@ def test_boxes_stay_on_their_points_in_any_frame(up, tmp_path):
         assert top[:, 2].mean() == pytest.approx(corners[:, 2].max(), abs=1e-3)
 
 
+def test_axes_and_corners_decide_where_a_description_has_them(tmp_path):
+    room = two_boxes()
+    far, turn = reframed(room, [0.3, -0.9, 0.2], origin=(0, 0, 0))
+    corners = [1000 * (found.center + CORNERS * found.size) @ turn.T for found in room]
+    objects = [replace(o, yaw=0, corners=tuple(map(tuple, own))) for o, own in zip(far, corners, strict=True)]
+    ours, level = (
+        stored(tmp_path / "x.html", one)[0] for one in (replace(far, objects=objects, axes=turn.T), room)
+    )
+    assert ours["extent"] == pytest.approx(level["extent"])
+    np.testing.assert_allclose(*([o["corners"] for o in one["objects"]] for one in (ours, level)), atol=2e-5)
+
+
+def test_true_boxes_are_named_after_their_own_classes_or_not_at_all(tmp_path):
+    def names(**options):
+        return [box["label"] for box in stored(tmp_path / "x.html", two_boxes(), **options)[0]["truth"]]
+
+    assert names() == ["chair", "table"]
+    assert names(classes=list("abcde")) == ["c", "e"]
+    assert names(classes=list("abcd")) == ["", ""]
+
+
 def test_a_huge_scan_is_thinned_and_opened_below_its_ceiling(tmp_path):
     xyz = np.random.default_rng(0).uniform(0, 6, (2_000_000, 3)).astype(np.float32)
     xyz[:, 2], xyz[::100] = 2.5 * (xyz[:, 2] > 3), np.nan
     shown, centers = stored(tmp_path / "x.html", replace(two_boxes(), scan=Scan("hall", xyz)))
     assert 0.98 * viewer.ROOM_POINTS < len(centers) <= viewer.ROOM_POINTS
     assert shown["cut"] < 1 == stored(tmp_path / "x.html", two_boxes())[0]["cut"]
+
+
+def test_thinning_is_more_even_than_chance():
+    floor = np.random.default_rng(0).uniform(0, [1, 1, 0], (4000, 3))
+    rows = evenly(floor, 1000)
+    ours, chance = (np.histogram2d(*floor[some, :2].T, bins=16)[0].var() for some in (rows, slice(1000)))
+    assert len(set(rows)) == 1000 and ours < 0.7 * chance
 
 
 def test_a_floor_keeps_more_points_than_a_room(tmp_path, monkeypatch):
