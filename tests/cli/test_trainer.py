@@ -306,6 +306,7 @@ def test_predict_refuses_a_detector_and_limited_seeds_are_scored(trained, rooms,
     assert "weights are a detector's" in refused(["predict", *args], capsys)
     limited = "--data.eval_seeds=2", "--data.eval_batch_size=1", "--trainer.limit_val_batches=3"
     assert results(run(["validate", *args, *limited], tmp_path))["scenes"] == 2
+    assert "evaluation.cut is for predict" in refused(["validate", *args, "--evaluation.cut=0.5"], capsys)
     assert "needs weights: give --ckpt_path" in refused(["validate"], capsys)
     assert "\x1b" not in refused(["validate", "--ckpt_path=\x1b[2J.ckpt"], capsys)
 

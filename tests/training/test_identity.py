@@ -63,6 +63,16 @@ def test_a_run_adopts_only_the_folder_that_it_made(stopped, tmp_path, monkeypatc
     assert results(own / "runs/run-001")["finished"]
 
 
+def test_a_moved_checkpoint_brings_the_evidence_of_its_best_weights(stopped, tmp_path):
+    main(resume(stopped))
+    moved = shutil.copy(stopped / "checkpoints/last.ckpt", tmp_path)
+    new = run(
+        [*resume(stopped, f"--trainer.default_root_dir={stopped.parent}"), f"--ckpt_path={moved}"], tmp_path
+    )
+    assert new != stopped
+    assert (new / "results.evidence.csv").read_bytes() == (stopped / "results.evidence.csv").read_bytes()
+
+
 def test_a_folder_in_use_is_refused(stopped, capsys):
     before = contents(stopped)
     with FileLock(stopped / ".lock"):

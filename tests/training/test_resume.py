@@ -50,6 +50,7 @@ def test_sigterm_saves_a_checkpoint_that_resumes_anywhere(rooms, tmp_path):
     torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
     torch.testing.assert_close(weights(resumed, "best-mle"), weights(unbroken, "best-mle"), rtol=0, atol=0)
     assert results(resumed)["phases"]["detect"]["checkpoint"]["file"] is None
+    assert (resumed / "results.evidence.csv").read_bytes() == (unbroken / "results.evidence.csv").read_bytes()
 
 
 @pytest.mark.parametrize("way", ["SIGINT", "SIGUSR1", "SIGHUP", "a worker is killed"])

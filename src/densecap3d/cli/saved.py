@@ -30,7 +30,7 @@ SECTIONS = {
 """What a checkpoint brings beside `model`, `data` and `trainer`. It must never turn on uploads."""
 
 
-def saved_config(checkpoint: Checkpoint, resuming: bool) -> dict[str, Any]:
+def saved_config(checkpoint: Checkpoint, command: str) -> dict[str, Any]:
     """Every value is checked against its type first, so that the parser imports nothing on its word."""
     info, run = checkpoint.info, checkpoint.info.run
     with checkpoint.reading_settings():
@@ -46,7 +46,9 @@ def saved_config(checkpoint: Checkpoint, resuming: bool) -> dict[str, Any]:
         for name, values in config.items():
             arguments((SECTIONS | {"data": ScanDataModule})[name], values)
         arguments(kind, model)
-        if resuming:
+        if command in ("validate", "test"):
+            config["evaluation"] = config.get("evaluation", {}) | {"cut": None}
+        if command == "fit":
             config["trainer"] = _recipe_options(run.get("trainer") or beside.get("trainer", {}))
         home = training.__name__ if info.model in training.__all__ else kind.__module__  # as configs spell it
         config["model"] = {"class_path": f"{home}.{kind.__qualname__}", "init_args": model}

@@ -124,7 +124,7 @@ def parse(command: str, args: Sequence[str]) -> CLI:
         )  # which imports the classes that they name
     if alone and type(alone).__name__ != checkpoint.info.model:
         check_same_network(alone.info(), checkpoint)
-    cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command == 'fit'))}", *expanded])
+    cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command))}", *expanded])
     cli.checkpoint = checkpoint
     return cli
 

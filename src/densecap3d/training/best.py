@@ -15,6 +15,7 @@ class BestWeights:
     def __init__(self, schedule: "Schedule") -> None:
         self.schedule = schedule
         self.weights: dict[str, Tensor] = {}
+        self.evidence = ""  # the table of their validation, as text
         self.saving: dict[str, Any] | None = None  # the origin of the weights that are being written
 
     def origin(self, chosen_by: str) -> dict[str, Any]:
@@ -28,14 +29,15 @@ class BestWeights:
         progress, score = self.schedule.progress, self.schedule.phase.keep or ""
         progress.last = results | {"checkpoint": self.origin("the latest validated weights")}
         if (results.get(score) or 0) >= (progress.best.get(progress.phase, {}).get(score) or 0):
-            self.keep(results, f"the highest {score} on the validation scans")
-            self.schedule.trainer.evaluation.write_evidence("results")
+            latest = self.schedule.folder / "latest.evidence.csv"
+            evidence = latest.read_bytes().decode() if self.schedule.writes and latest.exists() else ""
+            self.keep(results, f"the highest {score} on the validation scans", evidence)
 
-    def keep(self, results: dict[str, Any], chosen_by: str) -> None:
+    def keep(self, results: dict[str, Any], chosen_by: str, evidence: str = "") -> None:
         """Take the present weights as the phase's best."""
         progress = self.schedule.progress
         progress.best[progress.phase] = results | {"checkpoint": self.origin(chosen_by)}
-        self.weights = self._copy()
+        self.weights, self.evidence = self._copy(), evidence
         self._save(progress.phase)
 
     def save_again(self) -> None:
@@ -68,3 +70,5 @@ class BestWeights:
         if self.schedule.trainer.checkpoint_callbacks and not self.schedule.trainer.fast_dev_run:
             self.schedule.trainer.save_checkpoint(self.schedule.folder / name, weights_only=True)
         self.saving = None
+        if self.schedule.writes:
+            self.schedule.trainer.folder.write("results.evidence.csv", self.evidence)

@@ -78,9 +78,13 @@ class RunFolder(Logger):
         return self.path
 
     def write(self, name: str, text: str) -> None:
-        """Write one of the run's text files."""
-        with atomic_path(Path(self.save_dir) / name) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+        """Write one of the run's text files; without text, remove it."""
+        path = Path(self.save_dir) / name
+        if not text:
+            path.unlink(missing_ok=True)
+            return
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(text.encode())
 
     def close(self) -> None:
         """Unlock the folder, and remove it if the run never wrote anything."""

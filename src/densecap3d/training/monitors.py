@@ -18,7 +18,7 @@ class Monitors:
         taken = [one for one in trainer.callbacks if isinstance(one, EarlyStopping)]
         trainer.callbacks = [one for one in trainer.callbacks if one not in taken]
         self.stoppers = {stopper: stopper.state_dict() for stopper in taken}  # each with its first state
-        self.savers = {
+        self.savers: dict[ModelCheckpoint, int] = {
             one: one.save_top_k for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)
         }
         callback: EarlyStopping | ModelCheckpoint

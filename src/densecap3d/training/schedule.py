@@ -134,12 +134,14 @@ class Schedule(RunCallback):
         return {
             "progress": asdict(self.progress),
             "best_weights": self.best.weights,
+            "best_evidence": self.best.evidence,
             "stoppers": self.monitors.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer.state.fn == "fit":
             self.progress, self.best.weights = Progress(**state_dict["progress"]), state_dict["best_weights"]
+            self.best.evidence = state_dict.get("best_evidence", "")
             self.monitors.load_state_dict(state_dict.get("stoppers", {}))
 
     def on_load_checkpoint(

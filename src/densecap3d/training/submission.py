@@ -4,10 +4,11 @@ import copy
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.formats.predictions import write_submission
+from densecap3d.formats.results import write_results
 from densecap3d.metrics import choose_cut
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.classes import CLASSES
@@ -27,6 +28,8 @@ class Submission(RunCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        if stage in ("validate", "test") and self.trainer.evaluation.cut is not None:
+            raise InputError("evaluation.cut is for predict: score its submission with `densecap3d score`")
         if stage == "predict" and not self.module.can_caption:
             raise InputError(
                 "predict writes captions, but these weights are a detector's: use best-mle or best-scst"
@@ -59,6 +62,7 @@ class Submission(RunCallback):
         cut = self._choose_cut(scenes) if cut is None else cut
         if self.writes:
             write_submission(path, scenes, cut)
+            write_results(self.folder / "cut.json", {"objectness": cut, "checkpoint": self.module.origin})
             rank_zero_info(f"The submission for {len(scenes)} scans is {path}")
 
     def _choose_cut(self, predicted: dict[str, Proposals]) -> float:
@@ -68,10 +72,9 @@ class Submission(RunCallback):
             validation.open(inputs, ["val"], undescribed=False, seed=run_seed(), classes=CLASSES)
             names, boxes = validation.scene_ids("val", described=True), self.trainer.evaluation.given
             given = boxes and GivenBoxes(boxes.source, validation, "val")
-        except InputError:
-            rank_zero_info(
-                "No validation scans are at hand to choose a cut on, so every box stays. See evaluation.cut"
-            )
+        except InputError as error:
+            cause = " ".join(str(error).splitlines()[:4])
+            rank_zero_warn(f"Every box stays, as no cut can be chosen on the validation scans: {cause}")
             return 0.0
         scenes = (
             predicted
