@@ -34,7 +34,7 @@ def test_parts_are_room_sized_and_overlap_and_their_cores_tile_the_floor():
     xyz = flat(4)[0]
     xyz[xyz[:, 0] > 7.65, 2] += 0.4  # a step in the floor
     found = list(split(Scan("flat", xyz, rgb=xyz)))
-    assert 12 <= len(found) <= 22
+    assert 16 <= len(found) <= 32
     assert (sum(part.holds(xyz, 0) for part, _ in found) == 1).all()
     for part, own in found:
         np.testing.assert_allclose(own.xyz + part.origin, own.rgb, atol=1e-9)

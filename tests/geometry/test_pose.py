@@ -17,7 +17,7 @@ CORNER = ROOM[(ROOM[:, 0] < 0) & (ROOM[:, 1] < 0.5)]
 
 
 def weak(room):
-    return np.random.default_rng(len(room.xyz)).uniform(0, 0.85, 256)
+    return np.random.default_rng(len(room.xyz)).uniform(0, 0.77, 20)
 
 
 def unused(room):
@@ -27,7 +27,7 @@ def unused(room):
 def keen(room):
     """Sure only of a table top at its true height."""
     low = room.xyz[(np.abs(room.xyz[:, :2]) < 0.8 * room.xyz[:, :2].max(0)).all(1), 2]
-    return np.full(256, 0.999 if (np.abs(low - 0.75) < 0.04).mean() > 0.06 and low.max() < 1.2 else 0.5)
+    return np.full(5, 0.999 if (np.abs(low - 0.75) < 0.04).mean() > 0.06 and low.max() < 1.2 else 0.5)
 
 
 def degrees(a, b):
@@ -87,6 +87,12 @@ def test_a_doubtful_corner_is_settled_by_the_detector_or_by_the_advice():
     assert degrees(find_pose(scan, weak, "y").axes[2], rotation[:, 2]) < 1
 
 
+def test_a_detector_alone_never_turns_over_a_scan_that_looks_level():
+    scan = Scan("hall", furnished_room(height=5.5, width=9.6, points=60_000).xyz)
+    with pytest.raises(InputError, match=r"--scale 0.3048 \(feet\) or --scale 1 \(metres\)"):
+        find_pose(scan, lambda room: np.full(5, 0.999 if room.xyz[:, 2].max() < 2 else 0.5))
+
+
 def test_a_room_with_y_up_is_not_left_on_its_side():
     frame = find_pose(Scan("room", ROOM @ Y_UP.T / 0.3048), keen)
     assert assumptions(frame, None, None) == "y is up, lengths are in feet"
@@ -95,12 +101,12 @@ def test_a_room_with_y_up_is_not_left_on_its_side():
 def test_a_scale_that_is_no_unit_is_asked_for_or_estimated():
     scan = Scan("model", ROOM * 0.35)
     with pytest.raises(InputError, match=r"cannot tell the unit\. Give --scale auto") as error:
-        find_pose(scan, lambda room: np.full(256, 0.999 if room.xyz[:, 2].max() > 1.5 else 0.5))
+        find_pose(scan, lambda room: np.full(5, 0.999 if room.xyz[:, 2].max() > 1.5 else 0.5))
     assert float(re.search(r"--scale ([\d.]+)", str(error.value))[1]) == pytest.approx(2.86, rel=0.2)
     assert find_pose(scan, weak, scale="auto").scale == pytest.approx(2.86, rel=0.2)
 
     def likes_low_rooms(room):
-        return np.full(256, 0.999 if 1.5 < room.xyz[:, 2].max() < 2 else 0.5)
+        return np.full(5, 0.999 if 1.5 < room.xyz[:, 2].max() < 2 else 0.5)
 
     assert 1.5 < find_pose(scan, likes_low_rooms, scale="auto").scale * 0.35 * 2.4 < 2
 

@@ -80,24 +80,35 @@ class Patches:
         xyz, normals = frame.to_model(self.xyz), np.abs(self.normals @ frame.axes.T)
         low, high = bounds(xyz)
         extent = np.maximum(high - low, (high - low).max() / 1000)
-        height, level = (xyz[:, 2] - low[2]) / extent[2], normals[:, 2] > LEVEL
-        floor = level & (height < 0.035 * extent.min() / extent[2])
-        turned = (normals[:, 2] < 0.15) & (normals.max(1) < 0.95)
-        shares = {  # by the weight of their logarithm
-            4.9: min(floor.mean(), 0.1),  # a floor lies at the very bottom,
-            4.8: (~level & (height > 0.08) & (height < 0.4)).mean(),  # things stand on it,
-            -3.4: (~level & (height > 0.8)).mean(),  # few of them reach the top,
-            4.4: turned.mean(),  # and they are turned about no other axis than up
-        }
-        tops = height[level & (height > 0.08) & (height < 0.85)]
+        x, y, z = (xyz - low).T / extent.min()  # so that the cues hold in any unit
+        top, level, askew = extent[2] / extent.min(), normals[:, 2] > LEVEL, normals.max(1) < 0.95
+        turned = (askew & (normals[:, 2] < 0.15)).mean() / (askew.mean() + 0.01)
+        cues = [  # a weight, and a share with a little added, so that no cue decides alone
+            (2.8, min((level & (z < 0.035)).mean(), 0.1) + 0.01),  # a floor lies at the very bottom,
+            (-0.8, (level & (z > 0.035) & (z < 0.15)).mean() + 0.01),  # it has less relief than a wall,
+            (-2.3, (z < -0.03).mean() + 0.002),  # nothing is under it,
+            (-1.7, _lowest_in_column(x[~level], y[~level], z[~level]) + 0.01),  # things reach down to it,
+            (2.8, turned + 0.03),  # they are turned about no other axis than up,
+            (-2.7, (~level & (z > 0.92 * top)).mean() + 0.01),  # few of them reach the top,
+            (1.3, (z > 1.03 * top).mean() + 0.002),  # and there the scan frays
+        ]
+        tops = z[level & (z > 0.08 * top) & (z < 0.85 * top)]
         table = np.median(tops) if len(tops) >= 10 else np.nan
-        odds = sum(weight * np.log(share + 0.01) for weight, share in shares.items())
-        return float(odds), np.array([1, table]) * extent[2]
+        odds = sum(weight * np.log(share) for weight, share in cues)
+        return float(odds), np.array([top, table]) * extent.min()
+
+
+def _lowest_in_column(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> float:
+    """The mean, over the points, of the lowest height in their column, which is 0.1 wide."""
+    column = np.unique(np.floor(10 * x) * 2**20 + np.floor(10 * y), return_inverse=True)[1]
+    lowest = np.full(len(z), np.inf)
+    np.minimum.at(lowest, column, z.clip(0))
+    return float(lowest[column].sum() / max(len(z), 1))
 
 
 def size_odds(heights: np.ndarray) -> float:
     """The log-odds of a room with these two `USUAL_HEIGHTS`, under a Student's t that allows for halls."""
-    return float(np.nansum(-3.25 * np.log1p((np.log(heights / USUAL_HEIGHTS) / SPREADS) ** 2 / 4)))
+    return float(np.nansum(-2.1 * np.log1p((np.log(heights / USUAL_HEIGHTS) / SPREADS) ** 2 / 4)))
 
 
 def usual_scale(heights: np.ndarray) -> float:

@@ -13,11 +13,11 @@ SPACING = 0.02
 """Metres between the points that are kept, about as in ScanNet's meshes."""
 VOXEL = 0.25
 """Metres. Surface is measured in occupied voxels of this side, of which a room has 500 to 3,000."""
-ROOM, PART = 3500, 1400
+ROOM, PART = 3500, 950
 """The most voxels of a scan that stays whole, and the usual number of a part without its overlap."""
 POOL = 500_000
 """How many points of a dense cloud are looked at for each `ROOM` of surface."""
-OVERLAP = 0.75
+OVERLAP = 1.0
 """Metres by which a part reaches into its neighbours."""
 EVERYWHERE = np.array([[-np.inf, -np.inf], [np.inf, np.inf]])
 

@@ -21,18 +21,18 @@ from densecap3d.structures.scan import Scan
 
 Scale = float | Literal["auto"] | None
 Detect = Callable[[Scan], np.ndarray]
-"""From a room in the model's frame to the (P,) probability that each proposal is a known object."""
+"""From a room in the model's frame to the (K,) probability that each box found is a known object."""
 
 UNITS = {1.0: "metres", 0.01: "centimetres", 0.001: "millimetres", 0.0254: "inches", 0.3048: "feet"}
 SNAP = 2.0
 """Degrees of tilt that count as none."""
 NEAR = math.cos(math.radians(55))
 """The cosine of the farthest that a direction can be from its nearest axis."""
-EXPECTED_UP, COMMON_UP, METRES, NO_UNIT = 6.0, 4.0, 2.0, -4.0
+EXPECTED_UP, COMMON_UP, METRES, NO_UNIT = 6.0, 4.5, 1.5, -4.0
 """Prior log-odds: of the expected up, of an exact z or y, of metres, and of a scale that is no unit."""
-CLEAR, RUNNING, MOST_LOOKS = 4.0, 8.0, 6
+CLEAR, RUNNING, MOST_LOOKS = 2.5, 7.0, 6
 """The leads in log-odds at which the expected pose, and any other, need no detector; the most it sees."""
-SURE = 0.85
+SURE = 0.87
 """The probability at which a pose other than the expected one is taken."""
 
 
@@ -162,19 +162,22 @@ def _middle_room(scan: Scan, patches: Patches, frame: Frame) -> Scan:
 
 
 def _detector_odds(probability: np.ndarray) -> float:
-    """From the 16 surest proposals. Below 0.87 they count for nothing, so a weak detector has no say."""
-    doubt = 1.001 - np.sort(np.nan_to_num(probability))[-16:]
-    return 2.8 * float((-np.log(doubt) - 2).clip(0).mean())
+    """From the five surest boxes. Below 0.78 they count for nothing, so a weak detector has no say."""
+    doubt = 1.001 - np.sort(probability)[-5:]
+    return 0.7 * float((-np.log(doubt) - 1.5).clip(0).sum())
 
 
 def _choose(name: str, guesses: list[Guess], up: str | None, scale: Scale) -> Frame:
     """The best guess, if it is expected and the detector agrees, or `SURE` in all that was not stated."""
-    guesses = sorted(guesses, key=lambda guess: -guess.odds - guess.seen)
-    best, frames = guesses[0].frame, [guess.frame for guess in guesses]
-    if guesses[0].expected and max(guess.seen for guess in guesses) < guesses[0].seen + 1:
-        return best
     chances = softmax([guess.odds + guess.seen for guess in guesses])
-    likely = [frame for frame, chance in zip(frames, chances, strict=True) if chance > 0.01]
+    winner = guesses[chances.argmax()]
+    if winner.expected and max(guess.seen for guess in guesses) < winner.seen + 1:
+        return winner.frame
+    best, frames = winner.frame, [guess.frame for guess in guesses]
+    order = np.argsort(-chances)
+    if guesses[0].expected:  # against both the file and the shape, a detector can only raise the question
+        chances = (chances + np.eye(len(guesses))[0]) / 2
+    likely = [frames[index] for index in order if chances[index] > 0.01]
     doubts = []
     if up is None and chances @ [np.array_equal(frame.axes, best.axes) for frame in frames] < SURE:
         axes = " or ".join(dict.fromkeys(f"--up {frame.up}" for frame in likely))

@@ -168,11 +168,11 @@ class Model:
         return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
 
     def _certainty(self, points: Tensor) -> np.ndarray:
-        """(P,) how sure the detector is of each proposal and its class. "others" is found in any pose."""
+        """(K,) how sure the detector is of each box and its class. "others" is found in any pose."""
         with self.running():
             _, (scene,) = self.module.propose(points[None].to(self.module.device))
         named = torch.tensor([name != "others" for name in self.classes])
-        return (scene.objectness * (scene.class_prob * named).amax(1)).float().numpy()
+        return (scene.objectness * (scene.class_prob * named).amax(1))[scene.kept].float().numpy()
 
 
 def load(ckpt: Path | str, device: torch.device | str = "cpu") -> Model:

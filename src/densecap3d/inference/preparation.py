@@ -39,7 +39,7 @@ def prepare(
 ) -> Prepared:
     """Find the scan's pose unless it is aligned, cut it into parts, and sample the input of each.
 
-    `detect` gives the certainty of each proposal for an (N, channels) input. `seed` leaves the pose alone.
+    `detect` gives the certainty of each box in an (N, channels) input. `seed` leaves the pose alone.
     """
     if aligned and up in (None, "z") and scale in (None, 1):
         return Prepared(scan, _sample(scan, inputs, seed)[None], Frame(), aligned=True)
