@@ -61,7 +61,7 @@ def test_generated_rooms_and_a_hall_are_taken_as_they_stand_with_a_weak_detector
 
 
 def test_a_sloping_roof_does_not_tilt_the_room():
-    slope = np.random.default_rng(0).uniform((-2.5, -2, 0), (2.5, 2, 0), (20_000, 3))
+    slope = np.random.default_rng(0).uniform((-3.5, -3, 0), (3.5, 3, 0), (20_000, 3))
     roof = slope @ Rotation.from_euler("y", 25, degrees=True).as_matrix().T + (0, 0, 2.1)
     attic = np.vstack([ROOM[(np.abs(ROOM[:, 0]) < 2.4) & (ROOM[:, 2] < 1.1)], roof])
     assert find_pose(Scan("attic", attic), weak).tilt_degrees == 0
