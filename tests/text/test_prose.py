@@ -1,6 +1,6 @@
 import pytest
 
-from densecap3d.text.prose import sentence
+from densecap3d.structures.prose import sentence
 
 
 @pytest.mark.parametrize(
