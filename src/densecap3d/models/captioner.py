@@ -17,6 +17,12 @@ class Prompt(NamedTuple):
     context: Tensor | None = None  # (C, M, width) tokens to attend to; or (B, S, width), to choose from
     rows: Tensor | None = None  # (C, M) that choice, as rows of the flattened batch
 
+    def select(self, objects: Tensor | slice) -> "Prompt":
+        """The prompt of some of the objects."""
+        if self.rows is not None:
+            return Prompt(self.start[objects], self.context, self.rows[objects])
+        return Prompt(self.start[objects], None if self.context is None else self.context[objects])
+
 
 class Decoding(ABC):
     """A captioner's state while it writes G captions for each of C objects, a word at a time."""

@@ -32,6 +32,7 @@ class Scene:
     inputs: Tensor  # (B, S, channels) that point
     low: Tensor  # (B, 1, 3) the scene's lowest corner
     extent: Tensor  # (B, 1, 3)
+    points: Tensor  # (B, N, channels) all of the input
 
     def normalised(self, xyz: Tensor) -> Tensor:
         """(B, N, 3) positions as shares of the scene, from 0 to 1."""
@@ -66,7 +67,7 @@ class Backbone(nn.Module, ABC):
             rows, features = rows.gather(1, order), ops.batched_gather(features, order)
         inputs, low = ops.batched_gather(points, rows), xyz.amin(1, keepdim=True)
         extent = (xyz.amax(1, keepdim=True) - low).clamp(min=0.1)
-        return Scene(Cloud(inputs[..., :3].contiguous(), features), rows, inputs, low, extent)
+        return Scene(Cloud(inputs[..., :3].contiguous(), features), rows, inputs, low, extent, points)
 
 
 @dataclass(frozen=True)
