@@ -4,7 +4,7 @@ An n-gram's id is the rank of the pair (id of its first n - 1 words, last word) 
 are therefore exact and small whatever the vocabulary: nothing is hashed, so nothing can collide.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple, Self, cast
 
@@ -16,6 +16,8 @@ from densecap3d.text.vocabulary import PAD
 
 ORDERS = 4
 LAST_KEY = np.iinfo(np.int64).max
+RAREST = 9.0
+"""The most that an estimated inverse document frequency can be: that of one document in about 8,000."""
 
 TokenReferences = Sequence[Sequence[Sequence[int]]]
 """Per object, per reference, the word ids, all above `PAD`."""
@@ -93,14 +95,19 @@ class Order(ObjectTable):
     counts: Tensor  # per cell, how often the reference holds the n-gram
     norm: Tensor  # (D, R) the length of each reference's tf-idf vector
 
-    def __init__(self, words: Words, at: np.ndarray, grams: np.ndarray, gram: np.ndarray) -> None:
-        """`gram` holds, for the words `at` which an n-gram ends, its row in `grams`."""
+    def __init__(
+        self, words: Words, at: np.ndarray, grams: np.ndarray, gram: np.ndarray, idf: np.ndarray | None
+    ) -> None:
+        """`gram` holds, for the words `at` which an n-gram ends, its row in `grams` and in any `idf`."""
         super().__init__()
         owner, reference = words.owner[at], words.reference[at]
         cell = self.allot(owner, gram, len(grams) + 1, words.references) + reference
         counts = np.bincount(cell, minlength=self.cells).astype(np.int16)
-        documents = np.bincount(self.keys[:-1].numpy() % self.items, minlength=self.items)
-        weight = np.log(len(words.references) / documents.clip(min=1)) ** 2
+        if idf is None:
+            documents = np.bincount(self.keys[:-1].numpy() % self.items, minlength=self.items)
+            weight = np.log(len(words.references) / documents.clip(min=1)) ** 2
+        else:
+            weight = np.append(idf, RAREST).clip(max=RAREST) ** 2
         squares = np.bincount(owner * self.width + reference, counts[cell] * weight[gram], words.length.size)
         norm = np.sqrt(squares).reshape(words.length.shape)
         self.store(grams=np.append(grams, LAST_KEY), weight=weight, counts=counts, norm=norm)
@@ -119,22 +126,31 @@ class Matches(NamedTuple):
 
 
 class NgramIndex(Tables):
-    """The references of D objects for CIDEr-D and BLEU. Each object is one document."""
+    """The references of D objects for CIDEr-D and BLEU. Each object is one document.
+
+    With a `rarity`, which gives the inverse document frequency of word ids, nothing is counted across the
+    objects: an n-gram is as rare as its words together.
+    """
 
     length: Tensor
 
-    def __init__(self, references: TokenReferences) -> None:
+    def __init__(
+        self, references: TokenReferences, rarity: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> None:
         super().__init__()
         words = Words.flatten(references)
         self.unknown = int(words.token.max(initial=PAD)) + 1
         at, gram = np.arange(len(words.token)), words.token
-        orders = [Order(words, at, np.arange(self.unknown), gram)]
+        idf = word_idf = rarity(np.arange(self.unknown)) if rarity else None
+        orders = [Order(words, at, np.arange(self.unknown), gram, idf)]
         for n in range(1, ORDERS):
             longer = np.flatnonzero(words.position[at] >= n)
             at = at[longer]
             pairs = gram[longer - 1] * (self.unknown + 1) + words.token[at]
             grams, gram = np.unique(pairs, return_inverse=True)
-            orders.append(Order(words, at, grams, gram))
+            if idf is not None and word_idf is not None:
+                idf = idf[grams // (self.unknown + 1)] + word_idf[grams % (self.unknown + 1)]
+            orders.append(Order(words, at, grams, gram, idf))
         self.orders = nn.ModuleList(orders)
         self.store(length=words.length)
 

@@ -11,10 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from densecap3d import ops
 from densecap3d.models.network import Found, Network
-from densecap3d.models.search import search
+from densecap3d.prediction.decoding import DecodingName, Method
 from densecap3d.structures.batch import Boxes, Groups
 from densecap3d.structures.detections import Proposals
-from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Inputs
 
 OBJECTS_AT_ONCE = 512
@@ -36,18 +35,12 @@ class Predictor:
     inputs: Inputs
     classes: tuple[str, ...]
     can_caption: bool
-    beams: int
+    method: Method  # the model's own
 
     @property
     def device(self) -> torch.device:
         """Where the weights are."""
         return next(self.network.parameters()).device
-
-    def beam_width(self, asked: int | None) -> int:
-        """The width that was asked for, or else the model's own."""
-        if asked is not None and asked < 1:
-            raise InputError(f"the beam size must be 1 or more, not {asked}")
-        return asked or self.beams
 
     def propose(
         self, points: Tensor, groups: Groups | None = None, given: list[Proposals] | None = None
@@ -63,19 +56,22 @@ class Predictor:
         return Located(found, None), [Proposals(*scene) for scene in zip(*columns, strict=True)]
 
     def caption(
-        self, located: Located, chosen: Sequence[Sequence[int]], beams: int | None = None
+        self,
+        located: Located,
+        chosen: Sequence[Sequence[int]],
+        beams: int | None = None,
+        decoding: DecodingName | None = None,
     ) -> list[list[str]]:
-        """Captions for the chosen boxes of each scene."""
-        beams, sentences = self.beam_width(beams), list[str]()
+        """Captions for the chosen boxes of each scene. Without `beams` and `decoding`, in the model's way."""
+        method, sentences = self.method.asked(beams, decoding), list[str]()
         pairs = [(scene, row) for scene, rows in enumerate(chosen) for row in rows]
         for start in range(0, len(pairs), OBJECTS_AT_ONCE):
             scene, row = torch.tensor(pairs[start : start + OBJECTS_AT_ONCE], device=self.device).T
             proposal = row if located.proposal is None else located.proposal[scene, row]
             with self.network.forward_pass(self.device):
-                tokens = search(
-                    self.network.decoder, self.network.prompt(located.found, scene, proposal), beams
-                )
-            sentences += map(self.network.decoder.tokenizer.decode, tokens[:, 0].tolist())
+                prompt = self.network.prompt(located.found, scene, proposal)
+                tokens = method.write(self.network.decoder, prompt)
+            sentences += map(self.network.decoder.tokenizer.decode, tokens.tolist())
         written = iter(sentences)
         return [list(islice(written, len(rows))) for rows in chosen]
 
@@ -85,12 +81,14 @@ class Predictor:
         beams: int | None = None,
         groups: Groups | None = None,
         given: list[Proposals] | None = None,
+        decoding: DecodingName | None = None,
     ) -> list[Proposals]:
         """Each scene's proposals, with captions for the kept ones if the model can caption."""
         located, scenes = self.propose(points, groups, given)
         if not self.can_caption:
             return scenes
-        captions = self.caption(located, [scene.kept.nonzero()[:, 0].tolist() for scene in scenes], beams)
+        chosen = [scene.kept.nonzero()[:, 0].tolist() for scene in scenes]
+        captions = self.caption(located, chosen, beams, decoding)
         return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from rich.text import Text
 from densecap3d.formats.evidence import ObjectEvidence, evidence_path, write_evidence
 from densecap3d.metrics import THRESHOLDS, Evaluator, Protocol, Report, SceneResult, summarise_seeds
 from densecap3d.metrics.meteor import Meteor
+from densecap3d.prediction.decoding import DecodingName, Method
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.errors import InputError, require_positive, require_shares
 from densecap3d.training.callback import RunCallback
@@ -20,7 +22,8 @@ from densecap3d.training.given import GivenBoxes
 from densecap3d.viz.tables import print_scores
 
 MODEL, BLIND = "model", "blind control"
-BOX_SCORES, CAPTION_SCORES = ("map", "ar", "matched"), ("cider", "bleu4", "rouge", "distinct")
+DETECTOR_SCORES = ("map", "ar")
+BOX_SCORES, CAPTION_SCORES = (*DETECTOR_SCORES, "matched"), ("cider", "bleu4", "rouge", "distinct")
 
 
 class Evaluation(RunCallback):
@@ -28,12 +31,13 @@ class Evaluation(RunCallback):
 
     Args:
         protocol: By default that of the model's published tables.
-        beams: The beam width; by default that of the model's published tables.
+        beams: The width of a beam search; by default that of the model's published tables.
         meteor: Score METEOR too, which runs in a Java process of about 1.5 GB.
         blind_control: Also score the same boxes with the commonest training caption of their predicted class.
         examples: How many captions to print at the end, beside a reference each.
         boxes: Caption these in place of the detector's: the true boxes, or those of a submission file.
         cut: `predict` leaves out boxes under this objectness; by default the best on the validation scans.
+        decoding: How captions are written; by default in the model's own way.
     """
 
     def __init__(
@@ -45,11 +49,13 @@ class Evaluation(RunCallback):
         examples: int = 0,
         boxes: Literal["truth"] | Path | None = None,
         cut: float | None = None,
+        decoding: DecodingName | None = None,
     ) -> None:
         self.protocol, self.beams, self.examples = protocol, beams, examples
         require_positive(self, "beams")
         self.meteor, self.blind_control, self.boxes = meteor, blind_control, boxes
-        self.cut = cut
+        self.cut, self.decoding = cut, decoding
+        Method().asked(beams, decoding)
         if cut is not None:
             require_shares(self, "cut")
         self.process: Meteor | None = None
@@ -67,6 +73,8 @@ class Evaluation(RunCallback):
                 for name in names[len(BOX_SCORES) :]
                 for kind in ("precision", "recall", "f1")
             ]
+        if self._kind_of_boxes(captions) == "truth":
+            names = [name for name in names if name not in DETECTOR_SCORES]
         return [f"{name}@{threshold}" for name in names for threshold in THRESHOLDS]
 
     def check_score(self, name: str, captions: bool, setting: str) -> None:
@@ -127,7 +135,7 @@ class Evaluation(RunCallback):
         ]
         with trainer.precision_plugin.forward_context():
             captions = self.module.predictor.caption(
-                located, [result.needed for result in results], self.beams
+                located, [result.needed for result in results], self.beams, self.decoding
             )
         for result, texts, scene, draw in zip(results, captions, proposals, batch.draws, strict=True):
             self.scenes.append(
@@ -195,10 +203,8 @@ class Evaluation(RunCallback):
         grouped: dict[str, dict[int, list[SceneResult]]] = defaultdict(lambda: defaultdict(list))
         for author, draw, result in scenes:
             grouped[author][draw].append(result)
-        score = self.evaluators[self.captions].score
         reports = {
-            author: [score(draws[draw], self.captions) for draw in sorted(draws)]
-            for author, draws in grouped.items()
+            author: [self._report(draws[draw]) for draw in sorted(draws)] for author, draws in grouped.items()
         }
         self.report = reports[MODEL][0]
         summary = summarise_seeds(reports[MODEL])
@@ -209,9 +215,23 @@ class Evaluation(RunCallback):
                 rank_zero_info(f"A score is missing: {cause}")
         results = summary.to_json() | {"scenes": len({result.scene_id for _, _, result in scenes})}
         if self.captions:
-            results["beams"] = self.module.predictor.beam_width(self.beams)
-        results["boxes"] = self.given.kind if self.given and self.captions else "detected"
+            results |= self.module.method.asked(self.beams, self.decoding).to_json()
+        results["boxes"] = self._kind_of_boxes(self.captions)
         return results | ({"blind_control": summarise_seeds(reports[BLIND]).scores} if self.blind else {})
+
+    def _kind_of_boxes(self, captions: bool) -> str:
+        """A phase without captions is judged by the detector's own boxes."""
+        return self.given.kind if self.given and captions else "detected"
+
+    def _report(self, scenes: list[SceneResult]) -> Report:
+        """The true boxes would find themselves, so they get no precision and recall."""
+        report = self.evaluators[self.captions].score(scenes, self.captions)
+        if self._kind_of_boxes(self.captions) != "truth":
+            return report
+        scores = {
+            name: one for name, one in report.scores.items() if name.split("@")[0] not in DETECTOR_SCORES
+        }
+        return replace(report, scores=scores, class_ap={}, size_ap={})
 
     def _commonest_captions(self) -> dict[int, str]:
         data, counts = self.data, defaultdict[int, Counter[tuple[str, ...]]](Counter)

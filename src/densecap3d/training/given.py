@@ -1,5 +1,6 @@
 """Boxes to caption in place of a detector's."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class GivenBoxes:
             raise InputError(f"{boxes} has ScanRefer's {len(CLASSES)} classes, and the data has others")
         if missing := [name for name in names if name not in content.scenes]:
             raise InputError(f"{boxes} lacks {len(missing)} of the {len(names)} scans, such as {missing[0]}")
-        self.scenes = content.scenes
+        self.scenes = {name: _without_placeholder(content.scenes[name]) for name in names}
 
     def __getitem__(self, scene_id: str) -> Proposals:
         if self.kind == "file":
@@ -42,3 +43,9 @@ class GivenBoxes:
         class_prob = F.one_hot(torch.tensor(true.label), len(self.data.classes)).float()
         every = torch.ones(len(true), dtype=torch.bool)
         return Proposals(center, size, every.float(), class_prob, center, every, every)
+
+
+def _without_placeholder(scene: Proposals) -> Proposals:
+    """A submission gives an empty scan a cube of no class and no confidence, which is no object."""
+    real = (scene.objectness > 0) | scene.class_prob.any(1)
+    return replace(scene, ranked=real, kept=real, captions=[])
