@@ -162,6 +162,7 @@ OTHER_VALUES = {
     "evaluation.protocol": "strict",
     "evaluation.boxes": "truth",
     "evaluation.decoding": "greedy",
+    "model.decoding": "consensus",
     "evaluation.cut": 0.5,
     "compile.backend": "eager",
     **{"width": 20, "heads": 1, "sample": "tokens", "sizes": "log", "context": "knn", "token_widths": [4]},

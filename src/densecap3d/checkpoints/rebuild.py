@@ -8,6 +8,7 @@ from densecap3d.checkpoints.format import Checkpoint, ModelInfo
 from densecap3d.checkpoints.settings import NotImported, from_plain
 from densecap3d.models.network import Architecture
 from densecap3d.models.parts import Parts
+from densecap3d.prediction.decoding import SAMPLES, Method
 from densecap3d.prediction.predictor import Predictor
 from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.text.vocabulary import Vocabulary
@@ -43,9 +44,10 @@ def rebuild(checkpoint: Checkpoint) -> Predictor:
             )
             network = architecture.build(features.channels, len(vocabulary or ()), info.classes, parts)
             inputs = Inputs(from_plain(int, info.settings["points"]), features, network.grouping)
+            method = Method(info.settings.get("decoding"), info.beams, info.settings.get("samples", SAMPLES))
     if info.custom:
         return kind.from_checkpoint(checkpoint, whole=False).predictor
     if vocabulary:
         network.decoder.setup(vocabulary, info.captioner)
     checkpoint.load_network(network)
-    return Predictor(network, inputs, tuple(info.classes), info.captions, info.beams)
+    return Predictor(network, inputs, tuple(info.classes), info.captions, method)

@@ -14,7 +14,15 @@ from densecap3d.models.network import Architecture
 from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import UNK
 
-NOT_OF_THE_NETWORK = ("features.*", "points", "loss.*", "objectives*", "detection_loss*")
+NOT_OF_THE_NETWORK = (
+    "features.*",
+    "points",
+    "loss.*",
+    "objectives*",
+    "detection_loss*",
+    "decoding",
+    "samples",
+)
 FREE_IN_ANY_PART = ("*dropout*", "*.centers", "*.neighbors", "captioner.tune", "captioner.length")
 DETECTOR = ("network.detector.*", "backbone.*", "detector.*")
 DECODER = ("captioner.*",)

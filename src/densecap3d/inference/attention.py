@@ -13,7 +13,6 @@ from densecap3d.models.attention import recording
 from densecap3d.models.captioner import Prompt
 from densecap3d.models.language import CaptionDecoder
 from densecap3d.models.network import Found, Network
-from densecap3d.models.search import search
 from densecap3d.models.spacap3d import SpaCap3D
 from densecap3d.ops.suppression import MAX_IOU
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
@@ -32,7 +31,7 @@ def attend(
 ) -> SceneAttention:
     """The kept proposals, with the weights of every attention between their boxes and their words."""
     module, frame = model.module, prepared.frame
-    beams = module.beam_width(beam_size)
+    method = module.method.asked(beam_size)
     with model.running():
         kept = proposals.kept.nonzero()[:, 0]
         order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description
@@ -40,7 +39,7 @@ def attend(
         if module.can_caption and objects:
             network, tokenizer = module.network, module.network.decoder.tokenizer
             prompt, fields, context = _prompt(network, found, kept.to(module.device))
-            captions = search(network.decoder, prompt, beams)[:, 0]
+            captions = method.write(network.decoder, prompt)
             # A late guide's decoder reads one token through cross-attention, so its weight is always 1.
             if isinstance(network.decoder, CaptionDecoder) and prompt.start.shape[1]:
                 fields |= _rewrite(network.decoder, prompt, captions)

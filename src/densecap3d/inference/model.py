@@ -68,12 +68,12 @@ class Model:
             >>> for found in load("best-scst.ckpt").describe("kitchen.ply"):  # doctest: +SKIP
             ...     print(found.label, found.center, found.sentence)
         """
-        beams = self.module.beam_width(beam_size)
+        self.module.method.asked(beam_size)  # refuses a bad one before the scan is read
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
         with self.running():
             found, scenes = self.propose(prepared, min_score)
             scenes = [
-                self._captioned(one, [scene], beams)[0] for one, scene in zip(found, scenes, strict=True)
+                self._captioned(one, [scene], beam_size)[0] for one, scene in zip(found, scenes, strict=True)
             ]
         return self.description(prepared, *scenes)
 
@@ -90,9 +90,8 @@ class Model:
             )
         if not points.isfinite().all():
             raise InputError("points holds values that are not finite")
-        beams = self.module.beam_width(beam_size)
         with self.running():
-            return self._captioned(*self.module.propose(points), beams)
+            return self._captioned(*self.module.propose(points), beam_size)
 
     def attention(
         self,
@@ -154,7 +153,7 @@ class Model:
         with torch.no_grad(), torch.autocast(device, half, enabled=half is not None):
             yield
 
-    def _captioned(self, found: Any, scenes: Sequence[Proposals], beams: int) -> list[Proposals]:
+    def _captioned(self, found: Any, scenes: Sequence[Proposals], beams: int | None) -> list[Proposals]:
         if not self.module.can_caption:
             return list(scenes)
         captions = self.module.caption(

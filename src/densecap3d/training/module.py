@@ -18,6 +18,7 @@ from densecap3d.models.captioner import Captioner
 from densecap3d.models.network import Architecture, Network
 from densecap3d.models.parts import Backbone, Detector, Parts
 from densecap3d.objectives import DetectionLoss, Objective, Outputs, Targets, Terms
+from densecap3d.prediction.decoding import SAMPLES, DecodingName, Method
 from densecap3d.prediction.predictor import Predictor
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.classes import CLASSES
@@ -53,6 +54,8 @@ class CaptioningModule(LightningModule):
         captioner: The same.
         detection_loss: The loss of that detector.
         objectives: More objectives by name, for phases to list.
+        decoding: How it writes captions unless asked otherwise; by default as in its published tables.
+        samples: How many captions of an object the decoding `consensus` draws.
     """
 
     protocol: ClassVar[Protocol] = "vote2cap"
@@ -80,6 +83,8 @@ class CaptioningModule(LightningModule):
         captioner: Callable[[int, int], Captioner] | None = None,
         detection_loss: Callable[[], DetectionLoss] | None = None,
         objectives: dict[str, Callable[[Network], Objective]] | None = None,
+        decoding: DecodingName | None = None,
+        samples: int = SAMPLES,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["init_from", "init_captions"], logger=False)
@@ -88,6 +93,7 @@ class CaptioningModule(LightningModule):
         self.init_from, self.init_captions = init_from, init_captions
         self.parts, self.objective_classes = Parts(backbone, detector, captioner), objectives or {}
         self.detection_loss = detection_loss() if detection_loss else None
+        self.method = Method(decoding, self.beams, samples)
         self.objectives = nn.ModuleDict()
         self.classes: tuple[str, ...] = CLASSES
         self.vocabulary: Vocabulary | None = None
@@ -171,8 +177,8 @@ class CaptioningModule(LightningModule):
     test_step = validation_step
 
     def predict_step(self, batch: Batch, index: int) -> list[Proposals]:
-        beams = self.trainer.evaluation.beams
-        return self.predictor.describe_points(batch.points, beams, batch.groups, batch.given)
+        beams, decoding = self.trainer.evaluation.beams, self.trainer.evaluation.decoding
+        return self.predictor.describe_points(batch.points, beams, batch.groups, batch.given, decoding)
 
     def configure_optimizers(self) -> Any:
         """Called at the start of each phase. An override may return any optimiser and scheduler."""
@@ -189,7 +195,7 @@ class CaptioningModule(LightningModule):
     def predictor(self) -> Predictor:
         """The network, ready to box and caption points."""
         inputs = Inputs(self.points, self.features or Features(), self.network.grouping)
-        return Predictor(self.network, inputs, self.classes, self.can_caption, self.beams)
+        return Predictor(self.network, inputs, self.classes, self.can_caption, self.method)
 
     def build(self, vocabulary: Vocabulary | None, exported: Mapping[str, str] | None = None) -> Self:
         """Make the network anew; without a vocabulary, its detector alone. See `Captioner.setup`."""
