@@ -12,7 +12,7 @@ from benchmarks.emulation import as_on_a_gpu
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import move_data_to_device
-from tests.tiny import built_with_batch, fit, fit_args, launch, tiny_module, weights
+from tests.tiny import built_with_batch, fit, fit_args, launch, results, tiny_module, weights
 
 from densecap3d.models.search import advance
 from densecap3d.objectives import SelfCritical
@@ -60,6 +60,21 @@ def test_every_model_trains_in_half_precision(rooms, tmp_path, caplog, model, ha
     assert all(value.isfinite().all() for value in weights(folder).values())
 
 
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_the_box_captioner_trains_and_finds_a_consensus_in_half_precision(rooms, tmp_path, caplog, half):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8) if half is torch.float16 else None
+    precision, seen = MixedPrecision("16-mixed" if scaler else "bf16-mixed", "cpu", scaler), ShapesAndTypes()
+    schedule, name = (
+        Schedule(mle=Phase(1, 4, 1e-3), weight_decay=0),
+        "network.detector.colors.linears.0.weight",
+    )
+    with as_on_a_gpu():
+        folder = fit(tiny_module("boxes"), rooms, tmp_path, schedule, seen, plugins=[precision])
+    assert (seen.types, results(folder)["decoding"]) == ({half}, "consensus")
+    assert not [message for message in caplog.messages if "not finite" in message]
+    assert not torch.equal(seen.start[name], weights(folder)[name])
+
+
 def in_float64(batch):
     """In which no rounding decides a maximum or a ReLU, so that gradients can be compared closely."""
     return replace(
@@ -73,6 +88,7 @@ def without_dropout(model, rooms, cache):
     for layer in module.modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0
+    module.noise = lambda boxes: boxes
     module.objectives["scst"] = SelfCritical(beams=2, objects=4)
     module.objectives["scst"].setup(room_references(batch))
     return module.double(), in_float64(batch)
@@ -94,14 +110,15 @@ def outcome(module, losses, batch, objectives):
     return terms, {name: value.grad for name, value in module.named_parameters() if value.grad is not None}
 
 
-@pytest.mark.parametrize("model", ["bica", "spacap3d", "vote2cap-pp"])
+@pytest.mark.parametrize("model", ["bica", "spacap3d", "vote2cap-pp", "boxes"])
 def test_padded_batches_give_the_losses_and_gradients_of_ragged_ones(rooms, tmp_path, monkeypatch, model):
     module, ragged = without_dropout(model, rooms, tmp_path)
-    expected = [outcome(module, module.losses, ragged, objectives) for objectives in PHASES.values()]
+    phases = list(PHASES.values())[model == "boxes" :]
+    expected = [outcome(module, module.losses, ragged, objectives) for objectives in phases]
     monkeypatch.setattr(shapes, "FIXED_EVERYWHERE", True)
     _, padded = built_with_batch(tiny_module(model), rooms, tmp_path)
     assert len(padded.caption_words) > len(ragged.caption_words)
-    found = [outcome(module, module.losses, in_float64(padded), objectives) for objectives in PHASES.values()]
+    found = [outcome(module, module.losses, in_float64(padded), objectives) for objectives in phases]
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
@@ -168,7 +185,7 @@ def test_no_batch_is_built_and_thrown_away(rooms, tmp_path):
     assert counts.batches_thrown_away(rooms, tmp_path) == 0
 
 
-@MODELS
+@pytest.mark.parametrize("model", [*MODELS.args[1], "boxes"])
 def test_no_value_is_read_but_by_the_matching(rooms, tmp_path, monkeypatch, model):
     """A meta tensor has no values, so any other read by the host would raise."""
     module, batch = built_with_batch(tiny_module(model), rooms, tmp_path)

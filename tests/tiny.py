@@ -14,7 +14,7 @@ from densecap3d.cli.main import main
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
-from densecap3d.training import BiCAModule, SpaCap3DModule, Vote2CapPPModule
+from densecap3d.training import BiCAModule, BoxCaptionerModule, SpaCap3DModule, Vote2CapPPModule
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.preparation import open_training_data
 from densecap3d.training.trainer import make_trainer
@@ -60,9 +60,11 @@ NETWORKS = {
     },
 }
 NETWORKS["bica-fast"] = NETWORKS["bica"] | {  # wide enough for Muon
-    "detector": NETWORKS["bica"]["detector"] | {"width": 24, "sizes": "log", "foreground": 0.7},
+    "detector": NETWORKS["bica"]["detector"]
+    | {"width": 24, "sizes": "log", "foreground": 0.7, "fit_points": 8},
     "local_details": True,
     "local_objects": 4,
+    "local_boxes": 4,
 }
 NETWORKS["vote2cap-pp"] = {key: value for key, value in NETWORKS["bica"].items() if "context" not in key}
 NETWORKS["vote2cap-pp"]["detector"] = NETWORKS["bica"]["detector"] | {
@@ -70,7 +72,9 @@ NETWORKS["vote2cap-pp"]["detector"] = NETWORKS["bica"]["detector"] | {
     "bounded_votes": True,
     "refinements": 1,
 }
+NETWORKS["boxes"] = {"detector": {"width": 24}, "heads": 2, "caption_hidden": 32, "caption_length": 16}
 MODULES = {
+    "boxes": BoxCaptionerModule,
     "vote2cap-pp": Vote2CapPPModule,
     "bica": BiCAModule,
     "bica-fast": BiCAModule,

@@ -148,11 +148,11 @@ def test_a_resumed_run_takes_new_flags(trained, tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
-    model = next((model for model in ("spacap3d", "vote2cap-pp") if model in name), "bica")
-    report = results(
-        run([*fit_args(model, rooms, tmp_path, config=name), "--trainer.limit_train_batches=1"], tmp_path)
-    )
-    assert [phase["checkpoint"]["step"] for phase in report["phases"].values()] == [1, 2, 3]
+    model = next((model for model in ("spacap3d", "vote2cap-pp", "boxes") if model in name), "bica")
+    epochs = (int(model != "boxes"), 1, 1)
+    args = [*fit_args(model, rooms, tmp_path, epochs, name), "--trainer.limit_train_batches=1"]
+    phases = results(run(args, tmp_path))["phases"]
+    assert [phase["checkpoint"]["step"] for phase in phases.values()] == [1, 2, 3][: sum(epochs)]
 
 
 def test_a_config_builds_on_each_of_several_bases_once_wherever_it_lies(tmp_path):

@@ -29,6 +29,13 @@ def vote_loss(votes: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
     return masked_mean((votes - targets).abs().sum(-1), seed_slots > 0)
 
 
+def member_loss(logits: Tensor, rows: Tensor, assigned: Tensor, batch: Batch) -> Tensor:
+    """The cross-entropy of (B, P, M) logits that the points in `rows` are on the (B, P) `assigned` box."""
+    member = batch.point_box.gather(1, rows.flatten(1)).view_as(rows) == assigned[..., None]
+    entropy = F.binary_cross_entropy_with_logits(logits, member.to(logits.dtype), reduction="none")
+    return masked_mean(entropy.mean(2), assigned >= 0)
+
+
 def token_loss(logits: Tensor, log_size: Tensor, seed_rows: Tensor, batch: Batch) -> Tensor:
     """The cross-entropy of (B, S, classes + 1) logits plus, on objects, the L1 error of log sizes."""
     slots = batch.point_box.gather(1, seed_rows)

@@ -1,7 +1,7 @@
 """BiCA (Kim et al., ECCV 2024): Vote2Cap-DETR with context queries and bi-directional attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from densecap3d import ops
 from densecap3d.models.attention import BlockSpec, Recordable
+from densecap3d.models.boxes import BoxEncoder, NeighborEncoder
 from densecap3d.models.captioner import Captioner, Prompt
 from densecap3d.models.detr import BACKBONE_SETTINGS, DetrConfig, DetrDetector, DetrOutput, QueryDecoder
 from densecap3d.models.language import gpt2_decoder
@@ -16,7 +17,8 @@ from densecap3d.models.layers import MLP, FourierEmbedding, projector
 from densecap3d.models.network import Architecture, Network
 from densecap3d.models.parts import Detector, DetectorOutput, Parts
 from densecap3d.models.pointnet import Cloud, SetAbstraction
-from densecap3d.models.surroundings import ObjectTokens, TokenDetails, nearest_tokens
+from densecap3d.models.surroundings import ObjectTokens, TokenDetails, nearest_tokens, repeats
+from densecap3d.structures.detections import Detections
 from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Grouping
 
@@ -42,9 +44,18 @@ class BiCAConfig(Architecture):
             under it, colour among them. The paper has neither.
         local_objects: Also let it attend to this many of the likeliest objects, each with where it lies from
             the one described. The paper has none.
+        local_boxes: Also give it what the box captioner reads of this many detected boxes: the object's own
+            and the nearest, with the colours of the points in them. The paper has none.
     """
 
-    free = (*Architecture.free, "detector.sample", "detector.foreground", "local_tokens", "local_objects")
+    free = (
+        *Architecture.free,
+        "detector.sample",
+        "detector.foreground",
+        "local_tokens",
+        "local_objects",
+        "local_boxes",
+    )
     replaced: ClassVar = {
         "backbone": BACKBONE_SETTINGS,
         "detector": ("detector.queries.*", "detector.sample", "detector.sizes", "detector.foreground"),
@@ -61,13 +72,14 @@ class BiCAConfig(Architecture):
     local_tokens: int = 128
     local_details: bool = False
     local_objects: int = 0
+    local_boxes: int = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "context_layers", "caption_layers", "caption_hidden", "caption_length")
-        if min(self.local_tokens, self.local_objects) < 0:
-            raise InputError("local_tokens and local_objects cannot be negative")
-        if (self.local_details or self.local_objects) and not self.local_tokens:
-            raise InputError("local_details and local_objects need local_tokens")
+        if min(self.local_tokens, self.local_objects, self.local_boxes) < 0:
+            raise InputError("local_tokens, local_objects and local_boxes cannot be negative")
+        if (self.local_details or self.local_objects or self.local_boxes) and not self.local_tokens:
+            raise InputError("local_details, local_objects and local_boxes need local_tokens")
 
     def build(self, channels: int, vocab_size: int, classes: Sequence[str], parts: Parts) -> "BiCA":
         detector = self.detector.build(channels, classes, parts)
@@ -142,6 +154,23 @@ class ContextualAttention(Recordable):
         return weights @ cloud.features
 
 
+class BoxTokens(nn.Module):
+    """The box captioner's view of an object, on the detector's own boxes."""
+
+    def __init__(self, config: BiCAConfig, channels: int, classes: int, width: int) -> None:
+        super().__init__()
+        self.encoder = BoxEncoder(channels, classes, width)
+        self.neighbors = NeighborEncoder(
+            config.local_boxes, width, config.detector.heads, config.detector.dropout
+        )
+
+    def forward(self, found: DetectorOutput, scene: Tensor, proposal: Tensor) -> Cloud:
+        """(C, local_boxes, width) tokens, the object's own first."""
+        boxes = Detections(*(values.detach() for values in vars(found.detections).values()))
+        boxes = replace(boxes, foreground=boxes.foreground & ~repeats(boxes))
+        return self.neighbors(self.encoder(found.scene.points, boxes), scene, proposal)
+
+
 class Prompter(Recordable):
     """Give the caption decoder one prefix token per object, and the scene's tokens around it."""
 
@@ -156,6 +185,7 @@ class Prompter(Recordable):
             self.local = MLP([detector.memory_width, width, width], norm=False)
         self.details = TokenDetails(channels, width) if config.local_details else None
         self.objects = ObjectTokens(config.local_objects, classes, width) if config.local_objects else None
+        self.boxes = BoxTokens(config, channels, classes, width) if config.local_boxes else None
 
     def forward(
         self,
@@ -173,13 +203,16 @@ class Prompter(Recordable):
         rows = nearest_tokens(found, scene, proposal, self.local_tokens)
         tokens = self.local(found.memory)
         prompt, centers = Prompt(start, tokens, rows), []
-        if self.details or self.objects:
+        if self.details or self.objects or self.boxes:
             tokens = ops.index_flat(tokens, rows)
             if self.details:
                 tokens = tokens + self.details(found, scene, proposal, rows)
             if self.objects:
                 more, *centers = self.objects(found, scene, proposal)
                 tokens = torch.cat([tokens, more], 1)
+            if self.boxes:
+                xyz, more = self.boxes(found, scene, proposal)
+                start, tokens, centers = start + more[:, :1], torch.cat([tokens, more], 1), [*centers, xyz]
             prompt = Prompt(start, tokens)
         if self.records is not None:
             self.records.append(

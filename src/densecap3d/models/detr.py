@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from densecap3d import ops
 from densecap3d.models.attention import BlockSpec, KeyValue
+from densecap3d.models.fitting import BoxFitter, Fit
 from densecap3d.models.layers import MLP, Dropout, FourierEmbedding, Linear, xavier_init
 from densecap3d.models.parts import Backbone, Detector, Parts, Scene, Tokens, VoteOutput
 from densecap3d.models.pointnet import Cloud, SetAbstraction, Voting
@@ -44,6 +45,7 @@ class DetrConfig:
             sampled among only this share of the votes, those likeliest to be an object's.
         bounded_votes: A vote moves less than 0.5 m along each axis, as in Vote2Cap-DETR++.
         refinements: After this many decoder layers the queries move, as in Vote2Cap-DETR++.
+        fit_points: Above 0, a second stage fits each box to this many of the input points around it.
     """
 
     width: int = 256
@@ -63,6 +65,7 @@ class DetrConfig:
     foreground: float = 0.0
     bounded_votes: bool = False
     refinements: int = 0
+    fit_points: int = 0
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "heads", "encoder_hidden", "decoder_layers", "decoder_hidden")
@@ -74,13 +77,17 @@ class DetrConfig:
         if not self.tokens.centers >= self.interim.centers >= self.queries.centers:
             raise InputError("tokens, interim and queries must each have no more centers than the one before")
         require_shares(self, "foreground")
+        if self.fit_points < 0:
+            raise InputError("fit_points cannot be negative")
         if not 0 <= self.refinements <= self.decoder_layers:
             raise InputError(f"refinements must be from 0 to the {self.decoder_layers} decoder layers")
 
     def build(self, channels: int, classes: Sequence[str], parts: Parts) -> Detector:
         """This detector on the masked encoder, or the ones that are handed in."""
         backbone = parts.backbone(channels) if parts.backbone else MaskedEncoder(channels, self)
-        return parts.detector(backbone, classes) if parts.detector else DetrDetector(backbone, classes, self)
+        if parts.detector:
+            return parts.detector(backbone, classes)
+        return DetrDetector(backbone, classes, self, channels)
 
 
 class MaskedEncoder(Backbone):
@@ -140,6 +147,7 @@ class DetrOutput(VoteOutput):
     query_tokens: Tensor  # (B, P) the token whose vote each query started at
     refined_xyz: list[Tensor]  # with refinements, the (B, P, 3) positions that leave each layer
     decoder_inputs: list[DecoderLayer]
+    fit: Fit | None  # the second stage's, whose boxes are the last of `layers`
 
 
 class QueryDecoder(nn.Module):
@@ -163,9 +171,14 @@ class QueryDecoder(nn.Module):
 
 
 class DetrDetector(Detector):
-    """Tokens vote for object centres, and queries at those votes are decoded into boxes."""
+    """Tokens vote for object centres, and queries at those votes are decoded into boxes.
 
-    def __init__(self, backbone: Backbone, classes: Sequence[str], config: DetrConfig = DetrConfig()) -> None:
+    With `config.fit_points`, the second stage reads the first `channels` of each input point.
+    """
+
+    def __init__(
+        self, backbone: Backbone, classes: Sequence[str], config: DetrConfig = DetrConfig(), channels: int = 3
+    ) -> None:
         super().__init__(backbone, config.width, config.queries.centers)
         self.config, self.memory_width, width = config, config.width, config.width
         self.voting = Voting(backbone.width, config.bounded_votes)
@@ -185,6 +198,9 @@ class DetrDetector(Detector):
                 Linear(width, 3),
             )
             for _ in range(config.refinements)
+        )
+        self.fitter = (
+            BoxFitter(config.fit_points, channels, width, len(classes)) if config.fit_points else None
         )
 
     def forward(self, scene: Scene, for_loss: bool) -> DetrOutput:
@@ -214,6 +230,11 @@ class DetrDetector(Detector):
         first = 0 if for_loss else len(states) - 1
         features = self.decoder.norm(torch.stack(states[first:]))  # (L, B, P, width)
         layers = self._boxes(features, torch.stack(path[first:-1]), scene.extent)
+        fit = None
+        if self.fitter:
+            fit = self.fitter(scene.points, layers.center[-1], layers.size[-1], features[-1])
+            fitted = layers.logits[-1] + fit.logits, fit.center, fit.size
+            layers = BoxPredictions(*(torch.cat([a, b[None]]) for a, b in zip(layers, fitted, strict=True)))
         prob = layers.logits[-1].softmax(-1)
         foreground = prob.argmax(-1) < prob.shape[-1] - 1
         return DetrOutput(
@@ -230,6 +251,7 @@ class DetrDetector(Detector):
             query_tokens,
             path[1:] if self.refiners else [],
             inputs,
+            fit,
         )
 
     def _sample_queries(self, votes: Tensor, estimates: TokenPredictions | None) -> Tensor:

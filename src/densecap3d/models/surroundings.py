@@ -35,21 +35,27 @@ def places(xyz: Tensor, objects: Tensor, middle: Tensor) -> Tensor:
     return torch.stack([behind, left, offset[..., 2], offset.norm(dim=-1), away], -1)
 
 
+def gaps(center: Tensor, size: Tensor, other_center: Tensor, other_size: Tensor) -> Tensor:
+    """The shortest distance between (..., 3) boxes; 0 where they touch."""
+    return ((center - other_center).abs() - (size + other_size) / 2).clamp(min=0).norm(dim=-1)
+
+
 def _middle(found: DetectorOutput, scene: Tensor) -> Tensor:
     return (found.scene.low + found.scene.extent / 2)[scene]
 
 
 @torch.no_grad()
-def _likeliest(boxes: Detections, count: int) -> Tensor:
-    """The (B, count) rows of the likeliest boxes.
-
-    One that repeats a likelier box comes after all others, even under another class: that is mostly the same
-    object, and would take the place of a real one.
-    """
+def repeats(boxes: Detections) -> Tensor:
+    """(B, P) whether a box repeats a likelier one, even under another class: it is mostly one object."""
     center, size, objectness = boxes.center, boxes.size, boxes.objectness
     iou = ops.box_iou(center[:, :, None], size[:, :, None], center[:, None], size[:, None])
-    repeats = ((iou > MAX_IOU) & (objectness[:, None] > objectness[:, :, None])).any(2)
-    return (objectness - repeats.float()).topk(count).indices
+    return ((iou > MAX_IOU) & (objectness[:, None] > objectness[:, :, None])).any(2)
+
+
+@torch.no_grad()
+def _likeliest(boxes: Detections, count: int) -> Tensor:
+    """The (B, count) rows of the likeliest boxes. Repeats come last, or they would push real ones out."""
+    return (boxes.objectness - repeats(boxes).float()).topk(count).indices
 
 
 class TokenDetails(nn.Module):
@@ -83,7 +89,7 @@ class ObjectTokens(nn.Module):
             ops.index_scenes(table, scene[:, None], rows).tensor_split([3, 6], -1)
             for rows in (likeliest, proposal[:, None])
         )
-        gap = ((center - own_center).abs() - (size + own_size) / 2).clamp(min=0).norm(dim=-1)
+        gap = gaps(center, size, own_center, own_size)
         relation = torch.stack([gap, (prob * own_prob).sum(-1), (likeliest == proposal[:, None]).float()], -1)
         place = places(center, own_center, _middle(found, scene))
         return self.mlp(torch.cat([place, relation, size, prob], -1)), center

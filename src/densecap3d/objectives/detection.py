@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from densecap3d.losses import hungarian
 from densecap3d.losses.hungarian import MatchingCost, match, set_losses
 from densecap3d.losses.votenet import assign, votenet_losses
-from densecap3d.losses.votes import token_loss, vote_loss
+from densecap3d.losses.votes import member_loss, token_loss, vote_loss
 from densecap3d.models.detr import DetrOutput
 from densecap3d.models.votenet import VoteNetOutput
 from densecap3d.objectives.base import DetectionLoss, Terms
@@ -33,6 +34,7 @@ class BiCALoss:
             Suppression removes the duplicates. At 1, none does.
         guess: The error of each token's class and size, if the detector has `foreground`.
         revote: The vote loss of the queries' positions after each layer, if the detector has `refinements`.
+        member: The cross-entropy of which points are a box's own, if the detector has `fit_points`.
     """
 
     vote: float = 10.0
@@ -46,6 +48,7 @@ class BiCALoss:
     overlap: float = 1.0
     guess: float = 10.0
     revote: float = 10.0
+    member: float = 20.0
 
     def __post_init__(self) -> None:
         require_shares(self, "overlap")
@@ -96,6 +99,11 @@ class SetLoss(DetectionLoss):
         )
         if found.token_predictions:
             terms["guess"] = token_loss(*found.token_predictions, rows, batch)
+        if fit := found.fit:
+            assigned = hungarian.assign(
+                fit.center[None], fit.size[None], batch, matched[-1:], weights.overlap
+            )
+            terms["member"] = member_loss(fit.member, fit.rows, assigned[0], batch)
         if found.refined_xyz:
             terms["revote"] = vote_loss(
                 torch.stack(found.refined_xyz), rows.gather(1, found.query_tokens), batch
