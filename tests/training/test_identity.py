@@ -262,6 +262,7 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
 
     # The record is read off the objects that run, so what it holds has reached them.
     del accepted["schedule.scst.optimizer"]  # which cannot go with `decoupled: false`
+    accepted["schedule.scst.objectives"] = ["scst", "caption"]  # or `scst.beams` would be refused
     accepted["schedule.order"] = [*accepted["schedule.order"], "more"]
     main(resume(stopped, *(flag(name, value) for name, value in accepted.items())))
     report = results(stopped)

@@ -34,6 +34,7 @@ class ModelInfo:
     beams: int = 1
     captioner: dict[str, str] = field(default_factory=dict)  # what it exported
     classes: list[str] = field(default_factory=lambda: list(CLASSES))
+    generated: bool = False  # whether all the rooms that they were trained on are generated
     origin: dict[str, Any] = field(default_factory=dict)  # how these weights were chosen
     run_id: str | None = None
     run: dict[str, Any] = field(default_factory=dict)  # the other sections of the run's config

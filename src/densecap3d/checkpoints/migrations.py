@@ -1,6 +1,7 @@
 """From each released checkpoint format to the next."""
 
 import re
+from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,8 @@ def from_version_1(content: dict[str, Any]) -> None:
     if not info["custom"]:
         path, info["beams"] = _ARCHITECTURES[info["model"]]
         info["architecture"] = {"class_path": path, "init_args": info["settings"]["network"]}
+    scans = PurePath(info["run"].get("data", {}).get("scans") or "")
+    info["generated"] = scans.match("demo/rooms/scannet") or scans.match("notebooks/rooms/scannet")
     content["state_dict"] = _with_backbone(content["state_dict"])
     if schedule := content.get("callbacks", {}).get("Schedule"):
         best = {f"network.{name}": value for name, value in schedule["best_weights"].items()}

@@ -50,4 +50,4 @@ def rebuild(checkpoint: Checkpoint) -> Predictor:
     if vocabulary:
         network.decoder.setup(vocabulary, info.captioner)
     checkpoint.load_network(network)
-    return Predictor(network, inputs, tuple(info.classes), info.captions, method)
+    return Predictor(network, inputs, tuple(info.classes), info.captions, method, info.generated)

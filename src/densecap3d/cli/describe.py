@@ -5,19 +5,21 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from densecap3d.cli.imports import import_modules
 from densecap3d.cli.outputs import DESCRIPTIONS, PAGE, check_output
 from densecap3d.structures.errors import InputError, printable
 
 if TYPE_CHECKING:
     from densecap3d.formats.descriptions import Described
     from densecap3d.structures.detections import Description
+    from densecap3d.structures.scan import Scan
 
 AXES = ("x", "y", "z", "-x", "-y", "-z")
 
@@ -27,19 +29,30 @@ def run(command: str, args: list[str]) -> None:
     options = _parse(command, args)
     for output, kind in ((options.out, DESCRIPTIONS), (options.html, PAGE)):
         if output:
-            check_output(output, [*options.scans, options.ckpt], kind)
+            check_output(
+                output, [*options.scans, *filter(None, [options.ckpt, options.detector, options.boxes])], kind
+            )
 
     from densecap3d.formats.descriptions import write_descriptions
     from densecap3d.inference.model import load
     from densecap3d.structures.scan import Scan
 
-    model = load(options.ckpt, options.device)
-    settings = {name: getattr(options, name) for name in ("up", "scale", "min_score", "beam_size", "seed")}
+    import_modules(options.imports)
+    model = load(options.ckpt, options.device, detector=options.detector)
+    multiview = any(one.inputs.features.multiview for one in (model.module, model.detector))
+    if multiview != bool(options.frames):
+        raise InputError(
+            "this model reads multiview features: give the scan's posed RGB-D frames with --frames and --enet"
+            if multiview
+            else "this model reads no multiview features, so leave out --frames"
+        )
+    names = "up", "scale", "min_score", "beam_size", "decoding", "boxes", "seed"
+    settings = {name: getattr(options, name) for name in names}
     paths = list(dict.fromkeys(options.scans))
     described = {}
     for path in paths:
         try:
-            one = model.describe(path, **settings)
+            one = model.describe(_with_features(path, options) if multiview else path, **settings)
         except (InputError, OSError) as error:
             named = str(error) if str(path) in str(error) else f"{path}: {error}"
             print(f"densecap3d {command}: error: {printable(named)}", file=sys.stderr)
@@ -59,6 +72,15 @@ def run(command: str, args: list[str]) -> None:
         raise InputError(f"{failed} of {len(paths)} scans could not be described")
 
 
+def _with_features(path: Path, options: argparse.Namespace) -> "Scan":
+    from densecap3d.formats.scans import read_scan
+    from densecap3d.multiview import scan_features
+
+    scale = options.scale if isinstance(options.scale, float) else 1.0
+    features = scan_features(path, options.frames, options.enet, device=options.device, scale=scale)
+    return replace(read_scan(path), multiview=features)
+
+
 def _parse(command: str, args: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(f"densecap3d {command}", description="Box and caption a scan's objects.")
     add = parser.add_argument
@@ -69,13 +91,20 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
         metavar="SCAN",
         help="PLY, OBJ, GLB, PCD, LAS, LAZ, NPY or a ScanNet folder",
     )
-    add("--ckpt", type=Path, required=True, help="a checkpoint, or a published VoteNet file")
+    weights: dict[str, Any] = {"type": Path, "metavar": "NAME_OR_FILE"}
+    add("--ckpt", **weights, required=True, help="a checkpoint, or one of `densecap3d weights`")
+    add("--detector", **weights, help="caption the boxes of these weights instead of its own")
+    add("--boxes", type=Path, metavar="JSON", help="caption your own boxes")
     add("--out", type=Path, help="write the objects as .json, .csv or .glb, in each scan's frame and units")
     add("--html", type=Path, help="write a page that shows them in 3D, offline")
     add("--up", choices=AXES, help="the axis that is nearest to up (default: found)")
     add("--scale", type=_scale, help="metres per unit, or auto to estimate it (default: m, cm, mm, in or ft)")
     add("--min-score", type=float, help="the lowest score to show (default: 0.93 of each scan's best)")
     add("--beam-size", type=int, help="default: the model's own")
+    add("--decoding", choices=("greedy", "beam", "consensus"), help="default: the model's own")
+    add("--frames", type=Path, help="posed RGB-D frames or a .sens file, for a multiview model")
+    add("--enet", **weights, help="with --frames: `enet` to fetch ENet's weights, or their file")
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="with your classes")
     add("--seed", type=int, default=0, help="chooses the points that the network sees (default: 0)")
     add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     words: list[str] = []
@@ -88,6 +117,8 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
         parser.error(f"--min-score must be from 0 to 1, not {options.min_score}")
     if options.seed < 0:
         parser.error(f"--seed must be 0 or more, not {options.seed}")
+    if bool(options.frames) != bool(options.enet):
+        parser.error("--frames needs ENet's weights, and they need it: add --enet enet to fetch them once")
     return options
 
 
@@ -121,5 +152,7 @@ def _print_table(path: Path, description: "Description") -> None:
     console.print(Text(printable(f"{path}: {len(description)} objects"), "bold"), soft_wrap=True)
     if description.assumed:
         console.print(Text(f"Assumed: {description.assumed}."), soft_wrap=True)
+    for note in description.notes:
+        console.print(Text(note, "yellow"), soft_wrap=True)
     if description:
         console.print(table)

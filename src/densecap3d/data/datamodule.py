@@ -18,6 +18,7 @@ from densecap3d.data.shards import read_shard
 from densecap3d.data.source import Source
 from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.annotations import Tokens
+from densecap3d.formats.scans import is_generated
 from densecap3d.ops.shapes import ragged
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Inputs
@@ -134,6 +135,11 @@ class ScanDataModule(LightningDataModule):
     def fingerprints(self) -> dict[str, str]:
         """Such a hash of each opened split, which also ignores other splits and the network's point count."""
         return self._catalog.fingerprints
+
+    @property
+    def generated(self) -> bool:
+        """Whether `synth` wrote the scans."""
+        return self.source is None and is_generated(self.scans)
 
     @property
     def classes(self) -> tuple[str, ...]:

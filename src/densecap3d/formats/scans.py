@@ -1,11 +1,14 @@
 """A scan from whatever holds it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from densecap3d.formats import arrays, scannet
 from densecap3d.formats.archives import check_scans, read_archive
 from densecap3d.formats.layout import Layout, ScanFiles, find_side_file, parents
+from densecap3d.formats.mesh import GENERATED
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects, Scan
 
@@ -15,7 +18,23 @@ def read_scan(path: Path | str) -> Scan:
 
     ScanNet's scans come aligned and whole, with their objects if they are labelled.
     """
-    path = Path(path)
+    return replace(_read(Path(path)), generated=is_generated(Path(path)))
+
+
+def is_generated(path: Path) -> bool:
+    """Whether `synth` wrote this mesh, or the first one in this folder of a scan or of many."""
+    patterns = "*.ply", "*/*.ply", "scans/*/*.ply"
+    mesh = (
+        next((mesh for pattern in patterns for mesh in path.glob(pattern)), None) if path.is_dir() else path
+    )
+    if mesh is None or mesh.suffix.lower() != ".ply":
+        return False
+    with suppress(OSError), mesh.open("rb") as file:  # a reader names what is wrong with it
+        return GENERATED.encode() in file.read(256)
+    return False
+
+
+def _read(path: Path) -> Scan:
     if meshes := list(path.glob(f"[!.]*{scannet.MESH}")) if path.is_dir() else []:
         return _read_folder(path, meshes)
     match = arrays.ARRAY_NAME.fullmatch(path.name)

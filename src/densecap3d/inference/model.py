@@ -1,6 +1,6 @@
 """A trained model, ready to describe scans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +12,16 @@ from torch import Tensor
 
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.checkpoints.rebuild import rebuild
+from densecap3d.formats.labels import read_labels
 from densecap3d.formats.scans import read_scan
+from densecap3d.geometry.frame import Frame
 from densecap3d.geometry.pose import Scale
+from densecap3d.inference.given import caption_objects, drawn_objects
 from densecap3d.inference.preparation import Prepared, prepare
 from densecap3d.inference.selection import described_objects, select_objects
 from densecap3d.ops.devices import known_device
 from densecap3d.ops.precision import half_type
+from densecap3d.prediction.decoding import DecodingName
 from densecap3d.prediction.predictor import Predictor
 from densecap3d.structures.attention import SceneAttention
 from densecap3d.structures.detections import Description, Proposals
@@ -25,6 +29,10 @@ from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
 
 Source = Scan | Path | str
+ONLY_GENERATED = (
+    "This model has seen only generated rooms, so it may misread a real one. The published weights "
+    "vote2cap-pp were trained on real scans; `densecap3d weights` lists more."
+)
 
 
 class DescribedScan(Description):
@@ -37,12 +45,22 @@ class DescribedScan(Description):
 
 
 class Model:
-    """Finds and captions objects with a trained `module`, which it puts in evaluation mode."""
+    """Finds and captions objects with a trained `module`, which it puts in evaluation mode.
 
-    def __init__(self, module: Predictor) -> None:
-        self.module = module
-        self.classes = module.classes
-        module.network.eval().requires_grad_(False)
+    Args:
+        module: The captioner, or a detector alone.
+        detector: Finds the boxes in its place.
+    """
+
+    def __init__(self, module: Predictor, detector: Predictor | None = None) -> None:
+        self.module, self.detector = module, detector or module
+        self.classes = self.detector.classes
+        if detector and (detector.network.needs_boxes or not module.can_caption):
+            raise InputError(
+                "--detector takes weights that find boxes, and --ckpt then ones that can caption"
+            )
+        for one in (self.module, self.detector):
+            one.network.eval().requires_grad_(False)
 
     def describe(
         self,
@@ -52,6 +70,8 @@ class Model:
         scale: Scale = None,
         min_score: float | None = None,
         beam_size: int | None = None,
+        decoding: DecodingName | None = None,
+        boxes: Path | str | None = None,
         seed: int = 0,
     ) -> DescribedScan:
         """The objects of a room or a whole floor, best first, in the scan's own frame and units.
@@ -62,20 +82,53 @@ class Model:
             scale: Metres per unit of the scan, or "auto" to estimate it. By default the unit is recognised.
             min_score: The lowest score to show, from 0 to 1. By default 0.93 of the scan's best.
             beam_size: The beam width. By default the model's own.
+            decoding: "greedy", "beam" or "consensus". By default the model's own.
+            boxes: A JSON file of your own boxes, to caption in its order in place of a detector's.
             seed: Chooses the points that the network sees.
 
         Example:
             >>> for found in load("best-scst.ckpt").describe("kitchen.ply"):  # doctest: +SKIP
             ...     print(found.label, found.center, found.sentence)
         """
-        self.module.method.asked(beam_size)  # refuses a bad one before the scan is read
+        self.module.method.asked(beam_size, decoding)  # which refuses a bad pair before the work
+        if not self.module.can_caption and (beam_size or decoding or boxes):
+            raise InputError("these weights are a detector's, so they take no beam size, decoding or boxes")
+        if boxes is not None:
+            return self._describe_drawn(scan, Path(boxes), up, scale, min_score, beam_size, decoding, seed)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
+        located, scenes = self.propose(prepared, min_score)
         with self.running():
-            found, scenes = self.propose(prepared, min_score)
-            scenes = [
-                self._captioned(one, [scene], beam_size)[0] for one, scene in zip(found, scenes, strict=True)
-            ]
+            if self.detector is not self.module:
+                found = self.description(prepared, *scenes)
+                return replace(
+                    found, objects=caption_objects(self.module, prepared, found, beam_size, decoding)
+                )
+            pairs = zip(located, scenes, strict=True)
+            scenes = [self.module.with_captions(one, [scene], beam_size, decoding)[0] for one, scene in pairs]
         return self.description(prepared, *scenes)
+
+    def _describe_drawn(
+        self,
+        scan: Source,
+        boxes: Path,
+        up: str | None,
+        scale: Scale,
+        min_score: float | None,
+        beam_size: int | None,
+        decoding: DecodingName | None,
+        seed: int,
+    ) -> DescribedScan:
+        if min_score is not None or self.detector is not self.module:
+            raise InputError(
+                f"{boxes}: all of its boxes are captioned, so leave out --min-score and --detector"
+            )
+        scan = scan if isinstance(scan, Scan) else read_scan(scan)
+        labels = read_labels(boxes, scan.name)
+        up = up or (None if labels.up is None else Frame.along(labels.up).up)
+        prepared = self.prepare(scan, up=up, scale=scale or labels.scale, seed=seed)
+        with self.running():
+            objects = caption_objects(self.module, prepared, drawn_objects(labels, scan), beam_size, decoding)
+        return replace(self.description(prepared), objects=objects)
 
     def describe_points(self, points: Tensor | np.ndarray, beam_size: int | None = None) -> list[Proposals]:
         """Each scene's proposals for a (B, N, channels) network input, with captions for the kept ones."""
@@ -90,8 +143,9 @@ class Model:
             )
         if not points.isfinite().all():
             raise InputError("points holds values that are not finite")
+        self.module.method.asked(beam_size)
         with self.running():
-            return self._captioned(*self.module.propose(points), beam_size)
+            return self.module.describe_points(points, beam_size)
 
     def attention(
         self,
@@ -106,6 +160,8 @@ class Model:
         """The attention weights behind `describe` with these options, with their positions and words."""
         from densecap3d.inference.attention import attend
 
+        if self.detector is not self.module:
+            raise InputError("attention is that of a model's own boxes: load it without another detector")
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
         if len(prepared.parts) > 1:
             raise InputError(
@@ -118,15 +174,19 @@ class Model:
     def prepare(self, scan: Source, *, up: str | None = None, scale: Scale = None, seed: int = 0) -> Prepared:
         """Read a scan, bring it into the model's frame, and sample the network's input from each part."""
         scan = scan if isinstance(scan, Scan) else read_scan(scan)
-        prepared = prepare(scan, scan.aligned, self.module.inputs, self._certainty, up, scale, seed)
-        return replace(prepared, points=prepared.points.to(self.module.device))
+        detect = None if self.detector.network.needs_boxes else self._certainty
+        prepared = prepare(scan, (self.detector.inputs, self.module.inputs), detect, up, scale, seed)
+        device = self.module.device
+        return replace(
+            prepared, points=prepared.points.to(device), caption_points=prepared.caption_points.to(device)
+        )
 
     def propose(
         self, prepared: Prepared, min_score: float | None = None
     ) -> tuple[list[Any], list[Proposals]]:
         """For each part, the network's output and its proposals, of which those to show are `kept`."""
         with self.running():
-            outputs = [self.module.propose(points[None]) for points in prepared.points]
+            outputs = [self.detector.propose(points[None]) for points in prepared.points]
         scenes = select_objects([scene for _, (scene,) in outputs], prepared.parts, min_score)
         return [found for found, _ in outputs], scenes
 
@@ -141,9 +201,14 @@ class Model:
             frame.axes[2],
             frame.scale,
             frame.axes,
-            "scannet-aligned" if prepared.aligned else "file",
+            "scannet-aligned" if prepared.scan.aligned else "file",
             prepared.assumed,
+            (ONLY_GENERATED,) if self._saw_only_generated_rooms and not prepared.scan.generated else (),
         )
+
+    @property
+    def _saw_only_generated_rooms(self) -> bool:
+        return self.module.generated or self.detector.generated
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -153,34 +218,30 @@ class Model:
         with torch.no_grad(), torch.autocast(device, half, enabled=half is not None):
             yield
 
-    def _captioned(self, found: Any, scenes: Sequence[Proposals], beams: int | None) -> list[Proposals]:
-        if not self.module.can_caption:
-            return list(scenes)
-        captions = self.module.caption(
-            found, [scene.kept.nonzero()[:, 0].tolist() for scene in scenes], beams
-        )
-        return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
-
     def _certainty(self, points: Tensor) -> np.ndarray:
         """(K,) how sure the detector is of each box and its class. "others" is found in any pose."""
         with self.running():
-            _, (scene,) = self.module.propose(points[None].to(self.module.device))
+            _, (scene,) = self.detector.propose(points[None].to(self.module.device))
         named = torch.tensor([name != "others" for name in self.classes])
         return (scene.objectness * (scene.class_prob * named).amax(1))[scene.kept].float().numpy()
 
 
-def load(ckpt: Path | str, device: torch.device | str = "cpu") -> Model:
+def load(
+    ckpt: Path | str, device: torch.device | str = "cpu", *, detector: Path | str | None = None
+) -> Model:
     """A trained model.
 
     Args:
         ckpt: A checkpoint, a published detector's file, or the name of published weights, which are fetched.
         device: "cpu", "cuda" or "cuda:N".
+        detector: Other weights, named in the same way, whose boxes `describe` then captions.
 
     Example:
         >>> model = load("vote2cap-pp")  # doctest: +SKIP
     """
     device = known_device(device)
     with torch.random.fork_rng(devices=[]):  # building a network draws its first weights
-        predictor = rebuild(open_weights(Path(ckpt)))
-    predictor.network.to(device)
-    return Model(predictor)
+        predictors = [rebuild(open_weights(Path(name))) for name in filter(None, (ckpt, detector))]
+    for predictor in predictors:
+        predictor.network.to(device)
+    return Model(*predictors)

@@ -1,6 +1,6 @@
 """From a scan as it was read to the network's input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,31 +22,37 @@ class Prepared:
 
     scan: Scan  # as read
     points: Tensor  # (parts, N, channels) in the model's frame, each about its part's origin
+    caption_points: Tensor  # the same for the captioner, if another network detects
     frame: Frame
     parts: Sequence[Part] = (Part(),)
-    aligned: bool = False  # whether the scan was read in ScanNet's aligned frame
     assumed: str = ""
 
 
 def prepare(
     scan: Scan,
-    aligned: bool,
-    inputs: Inputs,
-    detect: Callable[[Tensor], np.ndarray],
+    inputs: tuple[Inputs, Inputs],
+    detect: Callable[[Tensor], np.ndarray] | None,
     up: str | None,
     scale: Scale,
     seed: int,
 ) -> Prepared:
-    """Find the scan's pose unless it is aligned, cut it into parts, and sample the input of each.
+    """Find the scan's pose unless it is aligned, cut it into parts, and sample each for the two networks.
 
-    `detect` gives the certainty of each box in an (N, channels) input. `seed` leaves the pose alone.
+    `inputs` are the detector's and the captioner's. `detect` gives the certainty of each box in an
+    (N, channels) input, if there is a detector. `seed` leaves the pose alone.
     """
-    if aligned and up in (None, "z") and scale in (None, 1):
-        return Prepared(scan, _sample(scan, inputs, seed)[None], Frame(), aligned=True)
-    frame = find_pose(scan, lambda room: detect(_sample(room, inputs, 0)), up, scale)
-    room, frame = settle(scan, frame)
-    parts, points = zip(*((part, _sample(own, inputs, seed)) for part, own in split(room)), strict=True)
-    return Prepared(scan, torch.stack(points), frame, parts, aligned, assumptions(frame, up, scale))
+
+    def look(room: Scan) -> np.ndarray:
+        return detect(_sample(room, inputs[0], 0)) if detect else np.zeros(1)
+
+    rooms: Iterable[tuple[Part, Scan]] = [(Part(), scan)]
+    frame, assumed = Frame(), ""
+    if not (scan.aligned and up in (None, "z") and scale in (None, 1)):
+        room, frame = settle(scan, find_pose(scan, look, up, scale))
+        rooms, assumed = split(room), assumptions(frame, up, scale)
+    sampled = [(part, {one: _sample(room, one, seed) for one in set(inputs)}) for part, room in rooms]
+    points = {one: torch.stack([own[one] for _, own in sampled]) for one in set(inputs)}
+    return Prepared(scan, points[inputs[0]], points[inputs[1]], frame, [part for part, _ in sampled], assumed)
 
 
 def _sample(room: Scan, inputs: Inputs, seed: int) -> Tensor:

@@ -36,6 +36,7 @@ class Predictor:
     classes: tuple[str, ...]
     can_caption: bool
     method: Method  # the model's own
+    generated: bool = False  # whether it has seen only generated rooms
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +85,12 @@ class Predictor:
         decoding: DecodingName | None = None,
     ) -> list[Proposals]:
         """Each scene's proposals, with captions for the kept ones if the model can caption."""
-        located, scenes = self.propose(points, groups, given)
+        return self.with_captions(*self.propose(points, groups, given), beams, decoding)
+
+    def with_captions(
+        self, located: Located, scenes: list[Proposals], beams: int | None, decoding: DecodingName | None
+    ) -> list[Proposals]:
+        """The proposals with a caption for each kept one, if the model can caption."""
         if not self.can_caption:
             return scenes
         chosen = [scene.kept.nonzero()[:, 0].tolist() for scene in scenes]

@@ -66,6 +66,7 @@ class Description(Sequence[DescribedObject]):
     axes: np.ndarray | None = None  # (3, 3) the model's x, y and z as rows of unit vectors in that frame
     frame: Literal["file", "scannet-aligned"] = "file"  # the frame of `scan` and of the objects
     assumed: str = ""  # what was worked out and not stated, such as "y is up, lengths are in feet"
+    notes: tuple[str, ...] = ()  # what a reader must know before trusting it
 
     def __len__(self) -> int:
         return len(self.objects)

@@ -40,6 +40,7 @@ class Scan:
     point_object_id: np.ndarray | None = None  # (N,) -1 if none; walls and floors have an id but no box
     up: np.ndarray | None = None  # (3,) the axis that points up, if the file's format says so
     aligned: bool = False  # whether xyz is in the model's frame already, as ScanNet's aligned scans are
+    generated: bool = False  # whether `synth` wrote it
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,6 +99,7 @@ class CaptioningModule(LightningModule):
         self.vocabulary: Vocabulary | None = None
         self.has_weights = False  # loaded or trained ones
         self.can_caption = False
+        self.generated = False  # whether they have seen only generated rooms
         self.origin: dict[str, Any] = {}  # the checkpoint that they were loaded from, and how it was chosen
 
     # What a subclass may override.
@@ -195,7 +196,7 @@ class CaptioningModule(LightningModule):
     def predictor(self) -> Predictor:
         """The network, ready to box and caption points."""
         inputs = Inputs(self.points, self.features or Features(), self.network.grouping)
-        return Predictor(self.network, inputs, self.classes, self.can_caption, self.method)
+        return Predictor(self.network, inputs, self.classes, self.can_caption, self.method, self.generated)
 
     def build(self, vocabulary: Vocabulary | None, exported: Mapping[str, str] | None = None) -> Self:
         """Make the network anew; without a vocabulary, its detector alone. See `Captioner.setup`."""

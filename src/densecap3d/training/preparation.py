@@ -65,6 +65,7 @@ class Preparation(RunCallback):
             initial = initial_weights(module)
             open_training_data(module, data, captions)
             torch.manual_seed(run_seed())
+            module.generated = data.generated and (initial is None or initial.info.generated)
             words = data.vocabulary if any(captions) else None
             known = module.vocabulary.ids.keys() if module.vocabulary else set()
             if not (

@@ -167,6 +167,8 @@ class Schedule(RunCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.limit = self.trainer.epoch_limit
         self._plan()
+        if not self.epochs_left():  # so Lightning will not start training
+            self.best.save_again()
         self.trainer.reload_dataloaders_every_n_epochs = 1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -42,6 +42,7 @@ def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
         beams=module.beams,
         captioner=module.network.decoder.export() if vocabulary else {},
         classes=list(module.classes),
+        generated=module.generated,
     )
 
 
@@ -87,7 +88,7 @@ def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) 
         for name, part in module.named_children():  # what a subclass has added
             if name not in ("network", "objectives"):
                 checkpoint.load_into(part, f"{name}.")
-    module.has_weights, module.can_caption = True, info.captions
+    module.has_weights, module.can_caption, module.generated = True, info.captions, info.generated
     module.origin = {"file": str(checkpoint.path)} | info.origin
 
 

@@ -59,7 +59,7 @@ def _scan(
         }
         for found, corners in zip(description.objects, view.boxes(description), strict=True)
     ]
-    notes = list(getattr(description, "notes", ()))
+    notes = list(description.notes)
     if description.assumed:
         notes.insert(0, f"Assumed: {description.assumed}.")
     return scene_data(description.scan, view, classes, scans) | {"objects": objects, "notes": notes}

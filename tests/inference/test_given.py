@@ -1,0 +1,173 @@
+"""`describe` with another detector's boxes, with a person's, and with frames."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from tests.tiny import fit_args, refused, results, run, tiny_module
+
+import densecap3d
+from densecap3d.cli.main import main
+from densecap3d.inference.model import Model
+from densecap3d.structures.classes import CLASSES
+from densecap3d.text.vocabulary import Vocabulary
+from densecap3d.training.weights import in_memory
+
+WORDS = Vocabulary.from_captions([["a", "red", "chair", "by", "the", "door"]])
+
+
+def captioner(model):
+    torch.manual_seed(0)
+    module = tiny_module(model).build(WORDS)
+    module.can_caption = True
+    return module
+
+
+@pytest.fixture
+def given(monkeypatch):
+    """Has a captioner write, for each box, the class and size that it was given."""
+
+    def echo(self, located, chosen, *_):
+        (boxes,) = self.given
+        sizes = boxes.size.sort(1).values.tolist()
+        names = [self.classes[label] for label in boxes.class_prob.argmax(1)]
+        return [[" ".join([names[row], *(f"{side:.1f}" for side in sizes[row])]) for row in chosen[0]]]
+
+    predictor = type(captioner("boxes").predictor)
+    propose = predictor.propose
+
+    def remember(self, points, groups=None, given=None):
+        object.__setattr__(self, "given", given)
+        return propose(self, points, groups, given)
+
+    monkeypatch.setattr(predictor, "propose", remember)
+    monkeypatch.setattr(predictor, "caption", echo)
+
+
+def write_boxes(path, labels, center, size, **frame):
+    objects = [
+        {"label": name, "center": list(c), "size": list(s)}
+        for name, c, s in zip(labels, center, size, strict=True)
+    ]
+    path.write_text(json.dumps({"objects": objects, **frame}, default=float))
+    return path
+
+
+@pytest.mark.parametrize("model", ["boxes", "bica"])
+def test_a_persons_boxes_reach_the_captioner_in_its_frame_and_come_back_as_they_were(
+    rooms, tmp_path, given, model
+):
+    room = densecap3d.read_scan(min((rooms / "scannet/scans").iterdir()))
+    true, y_up = room.objects, 1000 * np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+    scan = replace(room, xyz=room.xyz @ y_up + 5000, normals=None, objects=None, aligned=False)
+    labels = ["Hatstand", *(CLASSES[label].upper() for label in true.label[1:])]
+    center, size = true.center @ y_up + 5000, true.size @ abs(y_up)
+    path = write_boxes(tmp_path / "boxes.json", labels, center, size, up="y", scale=0.001)
+    found = Model(captioner(model).predictor).describe(scan, boxes=path)
+    assert [one.label for one in found] == labels
+    np.testing.assert_allclose([[*one.center, *one.size] for one in found], np.hstack([center, size]))
+    assert [one.caption.split()[0] for one in found] == ["others", *(name.lower() for name in labels[1:])]
+    seen = [[float(side) for side in one.caption.split()[1:]] for one in found]
+    np.testing.assert_allclose(seen, np.sort(true.size), atol=0.1)
+
+    write_boxes(path, labels, center + 50_000, size, up="y", scale=0.001)
+    with pytest.raises(densecap3d.InputError, match="lies outside the scan"):
+        Model(captioner(model).predictor).describe(scan, boxes=path)
+
+
+def test_a_captioner_behind_a_published_detector_keeps_its_boxes(real_data, tmp_path, given, capsys):
+    torch.save(in_memory(captioner("boxes")).content, path := tmp_path / "boxes.ckpt")
+    scan, detector = real_data / "scannet/scans/scene0470_00", real_data / "weights/votenet_xyz.pth"
+    alone = densecap3d.load(detector).describe(scan)
+    main(
+        [
+            "describe",
+            *map(str, [scan, "--ckpt", path, "--detector", detector, "--out", tmp_path / "out.json"]),
+        ]
+    )
+    found = json.loads((tmp_path / "out.json").read_text())[scan.name]["objects"]
+    assert (
+        [(one["label"], tuple(one["center"])) for one in found]
+        == [(one.label, one.center) for one in alone]
+        != []
+    )
+    assert all(one["caption"].startswith(one["label"]) for one in found)
+    assert "--detector" in refused(["describe", scan, "--ckpt", path], capsys)
+    assert "find boxes" in refused(["describe", scan, "--ckpt", detector, "--detector", path], capsys)
+    assert "take no beam size" in refused(
+        ["describe", scan, "--ckpt", detector, "--decoding=consensus"], capsys
+    )
+
+
+def test_a_model_of_generated_rooms_says_so_wherever_it_describes_another(rooms, tmp_path, capsys):
+    checkpoint = run(fit_args("bica", rooms, tmp_path, (1, 0, 0)), tmp_path) / "checkpoints/best-detect.ckpt"
+    generated = min(rooms.glob("scannet/scans/*/*.ply"))
+    (other := tmp_path / "real.ply").write_bytes(
+        generated.read_bytes().replace(b"densecap3d synth", b"my phone")
+    )
+    assert densecap3d.load(checkpoint).describe(generated).notes == ()
+    outputs = "--out", tmp_path / "out.json", "--html", tmp_path / "out.html"
+    main(["describe", *map(str, [other, "--ckpt", checkpoint, "--up=z", "--scale=1", *outputs])])
+    for text in (capsys.readouterr().out, *(path.read_text() for path in outputs[1::2])):
+        assert "seen only generated rooms" in text
+        assert "vote2cap-pp" in text
+
+
+def test_from_frames_to_boxes_and_to_both_papers_results(real_data, tmp_path, capsys):
+    name, weights = "scene0378_00", real_data / "weights"
+    scans = shutil.copytree(real_data / "frames_scan", tmp_path / "scannet_data")
+    describe = [
+        "describe",
+        scans / f"{name}_aligned_vert.npy",
+        "--ckpt",
+        weights / "votenet_xyz_multiview.pth",
+    ]
+    assert "--frames" in refused(describe, capsys)
+    frames = "--frames", real_data / "frames"
+    main(
+        list(
+            map(
+                str,
+                [
+                    *describe,
+                    *frames,
+                    "--enet",
+                    weights / "scannetv2_enet.pth",
+                    "--out",
+                    tmp_path / "out.json",
+                ],
+            )
+        )
+    )
+    assert len(json.loads((tmp_path / "out.json").read_text())[name]["objects"]) > 15
+
+    for path in list(scans.iterdir()):  # the same scan once more, to train on
+        shutil.copy(path, scans / path.name.replace(name, "scene0378_01"))
+        (tmp_path / "frames").mkdir(exist_ok=True)
+    for scene in (name, "scene0378_01"):
+        (tmp_path / "frames" / scene).symlink_to(real_data / "frames" / name)
+    corpus = json.loads((real_data / "captions/corpus_val.json").read_text())
+    own = {key: texts for key, texts in corpus.items() if key.startswith(name)}
+    (tmp_path / "corpus.json").write_text(
+        json.dumps(own | {key.replace("_00|", "_01|"): own[key] for key in own})
+    )
+    (scans / "scannetv2_train.txt").write_text("scene0378_01")
+    (scans / "scannetv2_val.txt").write_text(name)
+    make = [
+        "multiview",
+        "--scans",
+        scans,
+        "--frames",
+        tmp_path / "frames",
+        "--weights",
+        weights / "scannetv2_enet.pth",
+    ]
+    main(list(map(str, [*make, "--every=4", "--out", scans / "enet_feats_maxpool.hdf5"])))
+    for model in ("bica", "spacap3d"):
+        data = f"--data.scans={scans}", f"--data.annotations={tmp_path / 'corpus.json'}"
+        flags = "--model.features.color=false", "--model.features.multiview=true"
+        report = results(run([*fit_args(model, real_data, tmp_path), *data, *flags], tmp_path))
+        assert (report["objects"], report["config"]["model"]["features"]["multiview"]) == (16, True)
