@@ -7,7 +7,7 @@ from densecap3d.formats.tables import Table
 from densecap3d.metrics.comparable import Result
 from densecap3d.metrics.comparison import compare_results
 
-GROUND = ("protocol", "objects", "data_fingerprint")
+GROUND = ("protocol", "boxes", "objects", "data_fingerprint")
 
 
 def tables(rows: Mapping[str, Sequence[Result]], scores: Sequence[str]) -> list[Table]:

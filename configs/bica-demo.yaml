@@ -1,9 +1,14 @@
 # The fast recipe for a small BiCA, which learns generated rooms on two CPU cores in minutes: `make demo`.
+# Their objects are large and their captions all alike, so it does without what the real floor plans need.
 base: [bica-fast.yaml, small/rooms.yaml]
 
 model:
   init_args:
-    network: {local_objects: 12}
+    decoding: beam
+    network:
+      detector: {fit_points: 0}
+      local_objects: 12
+      local_boxes: 0
 
 schedule:
   detect: {epochs: 2, lr: 1.2e-2}

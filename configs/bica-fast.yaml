@@ -4,10 +4,12 @@ base: bica.yaml
 
 model:
   init_args:
+    decoding: consensus
+    samples: 32
     network:
-      detector: {sizes: log, foreground: 0.7}
+      detector: {sizes: log, foreground: 0.7, fit_points: 64}
       local_details: true
-      local_objects: 24
+      local_boxes: 16
     loss: {vote: 30, overlap: 0.1}
 
 schedule:

@@ -4,21 +4,31 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+Data = Literal["rooms", "plans", "colors"]
+"""Generated rooms, or the real floor plans in random or in real colours."""
+
 
 class Row(NamedTuple):
-    """One phase of a shipped config, from scratch or from the weights of another row."""
+    """One phase of a shipped config, from scratch or from the weights of another row.
+
+    A row without a phase judges the weights of its `start` again, with its own `args`.
+    """
 
     name: str
     config: str
     phase: str
     args: tuple[str, ...] = ()
     start: "Row | None" = None
-    data: Literal["rooms", "plans"] = "rooms"
+    data: Data = "rooms"
     shared: bool = False  # trained once for all seeds
 
     def then(self, name: str, phase: str, *args: str) -> "Row":
         """A row that goes on from this one's weights."""
         return Row(name, self.config, phase, args, self, self.data)
+
+    def decoded(self, name: str, decoding: str) -> "Row":
+        """A row that writes other captions with this one's weights."""
+        return self.then(name, "", f"--evaluation.decoding={decoding}")
 
     def arguments(self) -> list[str]:
         others = (phase for phase in ("detect", "mle", "scst") if phase != self.phase)
@@ -64,9 +74,19 @@ def _ablations() -> list[Row]:
     ]
 
 
-def _recipe(name: str, config: str, data: Literal["rooms", "plans"]) -> list[Row]:
+def _recipe(name: str, config: str, data: Data) -> list[Row]:
     detect = Row(f"{name}, detection", config, "detect", data=data)
     return detect.then(f"{name}, MLE", "mle").then(f"{name}, SCST", "scst").lineage()
+
+
+def _decodings(name: str, mle: Row) -> list[Row]:
+    scst = mle.then(f"{name}, SCST, consensus", "scst", "--schedule.scst.epochs=1")
+    return [
+        *(mle.decoded(f"{name}, MLE, {decoding}", decoding) for decoding in ("greedy", "beam")),
+        mle,
+        scst.decoded(f"{name}, SCST, greedy", "greedy"),
+        scst,
+    ]
 
 
 PAPER, FAST = _recipe("Paper's recipe", "small/rooms", "rooms"), _recipe("Fast recipe", "bica-demo", "rooms")
@@ -74,13 +94,14 @@ MIRROR = "--schedule.mle.augmentation={mirror: true, quarter_turns: false}"
 
 ABLATIONS = [*_ablations(), PAPER[1], *FAST[1:], FAST[0].then("Fast recipe, MLE, mirrored", "mle", MIRROR)]
 ROOMS = [*PAPER, *FAST]
-PLANS = [
-    *_recipe("Paper's recipe", "small/plans", "plans"),
-    *_recipe("Fast recipe", "small/plans-fast", "plans"),
-]
-PLANS.append(PLANS[3].then("Fast recipe, MLE, one rate for all", "mle", "--schedule.mle.detector_lr=null"))
+DETECTOR = Row("Fast recipe, detection", "small/plans-fast", "detect", data="colors")
+SMALL_BICA = DETECTOR.then("Fast recipe, MLE, consensus", "mle")
+PLANS = [*_recipe("Paper's recipe", "small/plans", "colors"), DETECTOR, SMALL_BICA]
+BOXES = [Row("Box captioner, MLE, consensus", "boxes", "mle", data="colors")]
+DECODING = [*_decodings("Box captioner", BOXES[0]), *_decodings("Fast recipe", SMALL_BICA)]
+FIRST_STAGE = "--schedule.detect.epochs=2", "--model.network.detector.fit_points=0"
 INGREDIENTS = [
-    Row(name, "small/plans-fast", "detect", ("--schedule.detect.epochs=2", *args), data="plans")
+    Row(name, "small/plans-fast", "detect", (*FIRST_STAGE, *args), data="plans")
     for name, *args in (
         ("All of them",),
         ("Adam for Muon", "--schedule.optimizer=adam", "--schedule.detect.lr=3e-3"),

@@ -13,7 +13,7 @@ model:
       local_tokens: 16
 
 data:
-  scans: plans/scannet  # densecap3d synth plans --layouts ... --points 8000
+  scans: plans/scannet  # densecap3d synth plans --layouts ... --colors ... --points 8000
   annotations: data/scanrefer
   cache: cache
 

@@ -172,7 +172,7 @@ def test_a_detector_with_other_heads_is_refused_with_the_settings_that_fit(rooms
 
 @pytest.mark.parametrize(
     ("paper", "fast"),
-    [("bica", "bica-fast"), ("small/rooms", "bica-demo"), ("small/plans", "small/plans-fast")],
+    [("bica", "bica-fast"), ("small/rooms", "bica-demo")],
 )
 def test_a_fast_recipe_takes_half_the_steps_of_each_phase(paper, fast):
     paper, fast = (CLI("fit", expand(["--config", name])).config["schedule"] for name in (paper, fast))

@@ -110,7 +110,7 @@ def test_a_caption_depends_on_no_batch_no_random_state_and_no_kind_of_device(see
         (Method(beams=3), 1, None, {"decoding": "greedy", "beams": 1}),
         (Method(beams=3), None, "greedy", {"decoding": "greedy", "beams": 1}),
         (Method(), None, "beam", {"decoding": "beam", "beams": 5}),
-        (Method(), None, "consensus", {"decoding": "consensus", "samples": 32}),
+        (Method(), None, "consensus", {"decoding": "consensus", "samples": 16}),
         (Method("consensus", samples=9), None, None, {"decoding": "consensus", "samples": 9}),
         (Method("consensus"), 2, None, {"decoding": "beam", "beams": 2}),
         (Method("consensus"), 2, "beam", {"decoding": "beam", "beams": 2}),

@@ -14,7 +14,7 @@ DecodingName = Literal["greedy", "beam", "consensus"]
 
 BEAMS = 5
 """The width of a beam search, for a model that has none of its own."""
-SAMPLES, MAX_SAMPLES = 32, 512
+SAMPLES, MAX_SAMPLES = 16, 512
 
 
 @dataclass(frozen=True)
