@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -68,7 +68,7 @@ def read_shard(path: Path) -> Shard:
             raise InputError(f"{path}: shard format {version} needs a newer densecap3d")
         name, source_points = file.attrs["name"], int(file.attrs["source_points"])
         points_xxh3 = file.attrs.get("points_xxh3")
-        data = {key: _read_dataset(file, key) for key in file}
+        data: dict[str, Any] = {key: _read_dataset(file, key) for key in file}
     objects = None
     if (boxes := data.pop("boxes", None)) is not None:
         center, size = boxes[:, :3].astype(np.float32), boxes[:, 3:6].astype(np.float32)

@@ -21,8 +21,8 @@ class Monitors:
         self.savers: dict[ModelCheckpoint, int] = {
             one: one.save_top_k for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint)
         }
-        callback: EarlyStopping | ModelCheckpoint
-        for callback in (*self.stoppers, *self.savers):
+        watching: list[EarlyStopping | ModelCheckpoint] = [*self.stoppers, *self.savers]
+        for callback in watching:
             self._check(callback.monitor or "", type(callback).__name__)
 
     def state_dict(self) -> dict[str, Any]:
