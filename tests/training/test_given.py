@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from densecap3d.formats.evidence import read_evidence
 from densecap3d.formats.predictions import CORNERS, PLACEHOLDER, read_predictions
 from densecap3d.structures.detections import Proposals
 from densecap3d.text.vocabulary import SPECIALS, Vocabulary
+from densecap3d.training.evaluation import Evaluation
 
 MODELS = ["bica", "spacap3d", "boxes"]
 FIRST, SECOND = "scene0001_00", "scene0009_00"  # the validation rooms
@@ -147,3 +149,13 @@ def test_validate_and_predict_write_as_they_are_asked(command, tmp_path, capsys)
     assert own[1] != greedy[1] != beam[1]
     both = command("validate", "bica", "--evaluation.beams=3", "--evaluation.decoding=consensus")
     assert "a beam size goes with" in refused(both, capsys)
+
+
+@pytest.mark.parametrize("protocol", ["vote2cap", "benchmark"])
+@pytest.mark.parametrize("boxes", [None, "truth"])
+def test_the_scores_that_a_setting_may_name_are_those_of_a_validation(command, protocol, boxes):
+    flags = f"--evaluation.protocol={protocol}", f"--evaluation.boxes={boxes or 'null'}"
+    scores = {name for name in results(command("validate", "bica", *flags)) if "@" in name}
+    evaluation = Evaluation(protocol, meteor=False, boxes=boxes)
+    evaluation.given = boxes and SimpleNamespace(kind=boxes)
+    assert set(evaluation.score_names(True)) == {name for name in scores if "meteor" not in name}

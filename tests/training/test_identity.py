@@ -9,9 +9,9 @@ import yaml
 from filelock import FileLock
 from tests.tiny import data_args, fit_args, logged, refused, results, run, weights
 
-from densecap3d.checkpoints.settings import flatten
 from densecap3d.cli.main import main
 from densecap3d.data.rooms.write import write_rooms
+from densecap3d.structures.dotted import flatten
 
 ANEW = "--model.init_from"
 
@@ -237,7 +237,7 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
     def accept(*_):
         raise Accepted
 
-    settings, accepted = dict(flatten(yaml.safe_load((stopped / "config.yaml").read_text()))), {}
+    settings, accepted = flatten(yaml.safe_load((stopped / "config.yaml").read_text())), {}
     with monkeypatch.context() as patch:
         patch.setattr("densecap3d.training.record.Record.on_fit_start", accept)
         for name, value in settings.items():

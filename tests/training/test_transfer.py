@@ -21,9 +21,10 @@ from tests.tiny import (
 from tests.training.extras import Level, WithHeads, WithSettings
 
 import densecap3d
-from densecap3d.checkpoints.settings import flatten, to_plain
+from densecap3d.checkpoints.settings import to_plain
 from densecap3d.models.votenet import VoteNet
 from densecap3d.structures.classes import CLASSES
+from densecap3d.structures.dotted import flatten
 from densecap3d.text.vocabulary import UNK, Vocabulary
 from densecap3d.training import BiCAModule
 from densecap3d.training.phases import Phase
@@ -49,7 +50,7 @@ def changed(config, path, value):
 @pytest.mark.parametrize("model", ["bica", "spacap3d", "vote2cap-pp"])
 def test_every_setting_that_changes_what_weights_mean_is_refused(model):
     checkpoint, config = trained(source := tiny_module(model)), source.config
-    for name, value in flatten(to_plain(config)):
+    for name, value in flatten(to_plain(config)).items():
         leaf = name.rpartition(".")[2]
         step = 1 if isinstance(value, int) else 0.25
         other = OTHER[leaf] if leaf in OTHER else not value if isinstance(value, bool) else value + step

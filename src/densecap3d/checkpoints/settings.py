@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -79,15 +79,6 @@ def settings_of(instance: Any, *without: str) -> dict[str, Any]:
     kind = next(base for base in type(instance).__mro__ if base.__module__.startswith("densecap3d."))
     names = inspect.signature(kind).parameters
     return {name: to_plain(getattr(instance, name), name) for name in names if name not in without}
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting under the dotted name that the command line and the sweeps use."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, prefix if name == "init_args" else f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def find_class(path: str, base: type) -> Any:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from densecap3d.checkpoints.format import Checkpoint, ModelInfo, misfits
 from densecap3d.checkpoints.rebuild import handed_in
-from densecap3d.checkpoints.settings import flatten, from_plain, to_plain
+from densecap3d.checkpoints.settings import from_plain, to_plain
 from densecap3d.models.network import Architecture
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.text.vocabulary import UNK
 
@@ -39,13 +40,15 @@ class Meaning:
     def __init__(self, info: ModelInfo) -> None:
         self.info, self.kind, self.free = info, info.model, [*FREE_IN_ANY_PART]
         if info.architecture is None:  # any argument of such a module may shape any part
-            self.settings = {k: v for k, v in flatten(info.settings) if not matches(k, NOT_OF_THE_NETWORK)}
+            self.settings = {
+                k: v for k, v in flatten(info.settings).items() if not matches(k, NOT_OF_THE_NETWORK)
+            }
             return
         architecture, parts = from_plain(Architecture, info.architecture), handed_in(info.settings)
         unread = [pattern for part in parts for pattern in architecture.replaced.get(part, ())]
         self.kind = type(architecture).__name__
         self.free += [f"network.{pattern}" for pattern in (*architecture.free, *unread)]
-        self.settings = dict(flatten({"network": to_plain(architecture), **parts}))
+        self.settings = flatten({"network": to_plain(architecture), **parts})
         self.detector_config = type(getattr(architecture, "detector", None)).__name__
 
     def part_class(self, part: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from densecap3d import __version__
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.formats.textfiles import read_json
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 
 FORMAT_VERSION = 1
@@ -48,14 +49,6 @@ def read_results(path: Path) -> dict[str, Any]:
     if "finished" not in content:
         content["finished"] = "phases" not in content or _reached_the_end(flatten(content))
     return content
-
-
-def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested records, by dotted names such as `size_ap.ap@0.5.small`."""
-    flat: dict[str, Any] = {}
-    for name, value in nested.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def _reached_the_end(run: dict[str, Any]) -> bool:

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from densecap3d.formats.evidence import evidence_path, read_evidence
-from densecap3d.formats.results import flatten, read_results
+from densecap3d.formats.results import read_results
 from densecap3d.metrics.benchmark import f1
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 
 # What a result says about how it came about; and of that, what changes no score or is stated elsewhere in it.

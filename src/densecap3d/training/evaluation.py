@@ -13,6 +13,7 @@ from rich.text import Text
 
 from densecap3d.formats.evidence import ObjectEvidence, evidence_path, write_evidence
 from densecap3d.metrics import THRESHOLDS, Evaluator, Protocol, Report, SceneResult, summarise_seeds
+from densecap3d.metrics.corpus import METRICS
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.prediction.decoding import DecodingName, Method
 from densecap3d.structures.batch import Batch
@@ -23,7 +24,6 @@ from densecap3d.viz.tables import print_scores
 
 MODEL, BLIND = "model", "blind control"
 DETECTOR_SCORES = ("map", "ar")
-BOX_SCORES, CAPTION_SCORES = (*DETECTOR_SCORES, "matched"), ("cider", "bleu4", "rouge", "distinct")
 
 
 class Evaluation(RunCallback):
@@ -66,13 +66,13 @@ class Evaluation(RunCallback):
 
     def score_names(self, captions: bool) -> list[str]:
         """The scores of a validation with or without captions."""
-        names = [*BOX_SCORES, *[*CAPTION_SCORES, *["meteor"] * self.meteor] * captions]
-        if self.protocol == "benchmark":
-            names += [
-                f"{name}_{kind}"
-                for name in names[len(BOX_SCORES) :]
-                for kind in ("precision", "recall", "f1")
-            ]
+        names = [*DETECTOR_SCORES, "matched"]
+        if captions:
+            metrics = [name for name in METRICS if self.meteor or name != "meteor"]
+            names += [*metrics, "distinct"]
+            if self.protocol == "benchmark":
+                names.remove("ar")
+                names += [f"{name}_{kind}" for name in metrics for kind in ("precision", "recall", "f1")]
         if self._kind_of_boxes(captions) == "truth":
             names = [name for name in names if name not in DETECTOR_SCORES]
         return [f"{name}@{threshold}" for name in names for threshold in THRESHOLDS]

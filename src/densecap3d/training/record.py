@@ -12,8 +12,9 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from densecap3d.checkpoints.format import Checkpoint
-from densecap3d.checkpoints.settings import class_path, flatten, settings_of, to_plain
+from densecap3d.checkpoints.settings import class_path, settings_of, to_plain
 from densecap3d.formats.results import write_results
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.training import resuming
 from densecap3d.training.callback import RunCallback, run_seed
@@ -156,7 +157,7 @@ class Record(RunCallback):
                 )
             rank_zero_info(f"This run is in {self.folder}")
             for logger in self.trainer.loggers if self.trainer.enable_autolog_hparams else ():
-                logger.log_hyperparams(dict(flatten(self.settings())))
+                logger.log_hyperparams(flatten(self.settings()))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.home = self.run_folder.path

@@ -5,8 +5,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from densecap3d.checkpoints.format import Checkpoint
-from densecap3d.checkpoints.settings import flatten
 from densecap3d.checkpoints.transfer import matches
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def changes(
     checkpoint: Checkpoint, before: Mapping[str, Any], after: Mapping[str, Any], schedule: "Schedule"
 ) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each setting that differs; or an error, if it could not take effect."""
-    old, new, progress = dict(flatten(before)), dict(flatten(after)), schedule.progress
+    old, new, progress = flatten(before), flatten(after), schedule.progress
     if gone := {progress.phase, *progress.ended} - schedule.phases.keys():
         raise InputError(
             f"{checkpoint.path} is from a run with the phase {min(gone)}: give it again, or {ANEW}"

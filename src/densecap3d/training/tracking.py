@@ -8,9 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_info
 
-from densecap3d.checkpoints.settings import flatten
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.detections import Proposals
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.training.callback import RunCallback
 
@@ -132,7 +132,7 @@ class Tracking(RunCallback):
             address = {"project": os.environ.get("WANDB_PROJECT", "densecap3d")} | self.address
             address |= _given(project=self.project, entity=self.entity, resume=self.address and "allow")
         command = self.trainer.state.fn.value  # type: ignore[union-attr]
-        settings = dict(flatten(self.trainer.record.settings() | {"command": command, "folder": str(folder)}))
+        settings = flatten(self.trainer.record.settings() | {"command": command, "folder": str(folder)})
         try:
             # The terminal shows captions and references, so what it prints stays here too.
             quiet = wandb.Settings(console="off")

@@ -11,8 +11,9 @@ from torch import nn
 
 from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo
 from densecap3d.checkpoints.rebuild import MODULES, handed_in, module_class, rebuild
-from densecap3d.checkpoints.settings import arguments, class_path, flatten, to_plain
+from densecap3d.checkpoints.settings import arguments, class_path, to_plain
 from densecap3d.checkpoints.transfer import Meaning, check_same_network, matches, transfer
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features
 from densecap3d.text.vocabulary import Vocabulary
@@ -135,7 +136,7 @@ def prove_readable(module: "CaptioningModule") -> None:
 def report_replaced(module: "CaptioningModule") -> None:
     """Say which of the model's settings the handed-in parts leave unread."""
     for part in handed_in(module.hparams) if module.config else ():
-        names = [name for name, _ in flatten(to_plain(module.config))]
+        names = list(flatten(to_plain(module.config)))
         unread = [name for name in names if matches(name, module.config.replaced.get(part, ()))]  # type: ignore[union-attr]
         rank_zero_info(f"The {part} is handed in, and has its own settings in place of {', '.join(unread)}.")
 
