@@ -153,9 +153,9 @@ def test_validate_and_predict_write_as_they_are_asked(command, tmp_path, capsys)
 
 @pytest.mark.parametrize("protocol", ["vote2cap", "benchmark"])
 @pytest.mark.parametrize("boxes", [None, "truth"])
-def test_the_scores_that_a_setting_may_name_are_those_of_a_validation(command, protocol, boxes):
+def test_the_scores_that_a_setting_may_name_are_those_of_a_validation(command, tmp_path, protocol, boxes):
     flags = f"--evaluation.protocol={protocol}", f"--evaluation.boxes={boxes or 'null'}"
-    scores = {name for name in results(command("validate", "bica", *flags)) if "@" in name}
+    scores = {name for name in results(run(command("validate", "bica", *flags), tmp_path)) if "@" in name}
     evaluation = Evaluation(protocol, meteor=False, boxes=boxes)
     evaluation.given = boxes and SimpleNamespace(kind=boxes)
     assert set(evaluation.score_names(True)) == {name for name in scores if "meteor" not in name}
