@@ -40,7 +40,7 @@ def test_the_json_holds_what_python_gives(room, tmp_path):
     one = load("a.ckpt").describe("room.npy", up="-y", scale=0.001)
     objects = [asdict(found) for found in one]
     entry = {"format_version": 1, "file": "room.npy", "up": [0, -1, 0], "scale": 0.001, "objects": objects}
-    entry |= {"frame": "file", "assumed": "", "axes": one.axes.tolist()}
+    entry |= {"frame": "file", "assumed": "", "notes": [], "axes": one.axes.tolist()}
     assert objects
     assert json.loads((tmp_path / "new/a.json").read_text()) == json.loads(json.dumps({"room": entry}))
 

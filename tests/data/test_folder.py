@@ -50,7 +50,7 @@ def test_a_folder_gives_batches_under_its_own_labels(rooms, folder):
     assert np.median(scan.normals[floor, 2]) > 0.5
     data.epoch = Epoch(0, 2, Augmentation(), "per_object")
     [batch] = data.train_dataloader()
-    assert batch.points.shape == (2, 512, 10) and len(batch.caption_keys) == batch.present.sum()
+    assert batch.points.shape == (2, 512, 10) and len(batch.caption_keys) == batch.box_mask.sum()
     assert plain(folder, splits=["predict"], described=False).scene_ids("predict", False) == [VAL]
 
 

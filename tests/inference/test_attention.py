@@ -57,8 +57,9 @@ def by_query(weights):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_gives_what_it_has_for_the_objects_of_describe(variant, scan):
     model = untrained(variant)
-    attention = model.attention(scan, beam_size=2)
-    assert attention.description.objects == model.describe(scan, beam_size=2).objects
+    beams = 2 if model.module.can_caption else None
+    attention = model.attention(scan, beam_size=beams)
+    assert attention.description.objects == model.describe(scan, beam_size=beams).objects
     assert len(attention.objects) >= 3
     assert (attention.context_xyz is not None) == ("o4c" in FIELDS[variant])
     for index, (found, record) in enumerate(

@@ -92,11 +92,11 @@ def test_only_shown_boxes_of_a_floor_are_captioned_each_by_its_own_part(monkeypa
     model, xyz = untrained("bica"), flat(3)[0]
     scan, asked = Scan("flat", xyz, np.full(xyz.shape, 99, np.uint8)), []
 
-    def caption(found, chosen, beams):
+    def caption(_, located, chosen, beams, decoding):
         asked.extend(chosen[0])
-        return [[repr(score) for score in found.detections.objectness[0, chosen[0]].tolist()]]
+        return [[repr(score) for score in located.found.detections.objectness[0, chosen[0]].tolist()]]
 
-    monkeypatch.setattr(model.module, "caption", caption)
+    monkeypatch.setattr(type(model.module), "caption", caption)
     described = model.describe(scan)
     assert len(asked) == len(described) > 9
     assert [found.caption for found in described] == [repr(found.score) for found in described]

@@ -50,7 +50,10 @@ def test_refusals(tmp_path):
     path = write_weights(tmp_path / "a.pth")
     with pytest.raises(InputError, match="no device 'cuda:99'"):
         load_enet(path, "cuda:99")
-    for content in ({"a": torch.ones(1)}, published_weights() | {"3.weight": torch.ones(1)}, [1], print):
+    for content in ({"a": torch.ones(1)}, published_weights() | {"3.weight": torch.ones(1)}, [1]):
         torch.save(content, path)
         with pytest.raises(InputError, match=r"a\.pth: damaged, or not ENet weights"):
             load_enet(path)
+    torch.save(print, path)
+    with pytest.raises(InputError, match=r"a\.pth: it is not a PyTorch file, or it holds objects"):
+        load_enet(path)

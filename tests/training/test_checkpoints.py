@@ -154,6 +154,11 @@ def test_a_stopped_run_of_format_1_goes_on_in_its_folder_with_its_trainers_recip
 
 def test_a_config_of_format_1_means_what_it_meant(rooms, tmp_path):
     recipe = "--schedule.detect.lr=1e-2", "--schedule.detect.warmup_epochs=0", "--schedule.validate_every=1"
+    recipe += (
+        "--model.network.detector.fit_points=0",
+        "--model.network.local_boxes=0",
+        "--model.decoding=beam",
+    )
     today = run(
         [*fit_args("bica-fast", rooms, tmp_path, (2, 2, 1), "bica-fast"), *recipe, "--trainer.max_steps=14"],
         tmp_path,

@@ -135,10 +135,8 @@ def test_the_box_captioner_refuses_what_it_cannot_honour(rooms, tmp_path, capsys
 
 def test_validate_and_predict_write_as_they_are_asked(command, tmp_path, capsys):
     def captions(*flags):
-        scored, predicted = (
-            run(command(name, "boxes", "--evaluation.cut=0", *flags), tmp_path)
-            for name in ("validate", "predict")
-        )
+        scored = run(command("validate", "boxes", *flags), tmp_path)
+        predicted = run(command("predict", "boxes", "--evaluation.cut=0", *flags), tmp_path)
         written = [row.caption for row in read_evidence(scored / "results.evidence.csv")]
         scenes = read_predictions(predicted / "submission.zip").scenes
         assert written == scenes[FIRST].captions + scenes[SECOND].captions

@@ -192,6 +192,7 @@ OTHER_VALUES = {
         "log_every_n_steps": 1,
     },
     **{"deterministic": False, "benchmark": False, "workers": 1, "overfit_batches": 1.0, "overlap": 0.5},
+    "reload_dataloaders_every_n_epochs": 2,
 }
 OF_THE_SITTING = {
     *("accelerator", "strategy", "logger", "fast_dev_run", "max_epochs", "max_steps", "max_time", "profiler"),

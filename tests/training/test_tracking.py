@@ -76,7 +76,7 @@ def test_a_resumed_run_continues_its_run_and_no_other_does(rooms, tmp_path, serv
 
 
 def find_two_true_boxes(module, batch, index):
-    found, scenes = module.propose(batch.points, batch.groups)
+    found, scenes = module.predictor.propose(batch.points, batch.groups)
     for scene, center, size in zip(scenes, batch.center, batch.size, strict=True):
         scene.center[:2], scene.size[:2], scene.kept[:2] = center[:2], size[:2], True
     return found, scenes

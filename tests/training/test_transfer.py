@@ -87,7 +87,9 @@ def test_other_classes_get_new_class_layers_even_if_they_are_as_many(caplog):
     assert {name.removeprefix("network.").rpartition(".")[0] for name in new} == {
         "detector.class_head.output",
         "detector.token_head.output",
+        "detector.fitter.head.2",
         "prompter.objects.mlp.linears.0",
+        "prompter.boxes.encoder.mlp.0",
     }
     assert "New: the layers that read or write classes" in caplog.text
 

@@ -9,7 +9,7 @@ from densecap3d.structures.errors import InputError
 # For each kind of output: its endings, and how a file of ours with that ending starts.
 SCORES = {
     ".json": rb'\{(?=.*\n  "predictions": ")(?=.*\n  "data_fingerprint": )',
-    ".evidence.csv": rb"\xef\xbb\xbfseed,scene_id,object_id,",
+    ".evidence.csv": rb'\xef\xbb\xbf"seed","scene_id","object_id",',
 }
 PAGE = dict.fromkeys((".html", ".htm"), rb"<!doctype html>.{,1000}<title>densecap3d</title>")
 DESCRIPTIONS = {
