@@ -11,9 +11,9 @@ CHAIR = {"label": "chair", "center": [1, 2, 3], "size": [4, 2, 1]}
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name=None):
+    def read(content, *names):
         (tmp_path / "room.json").write_text(json.dumps(content), encoding="utf-8-sig")
-        return read_labels(tmp_path / "room.json", name)
+        return read_labels(tmp_path / "room.json", *names)
 
     return read
 

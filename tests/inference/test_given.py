@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from tests.tiny import fit_args, refused, results, run, tiny_module
 
 import densecap3d
 from densecap3d.cli.main import main
+from densecap3d.formats.labels import read_labels
+from densecap3d.geometry.frame import Frame
 from densecap3d.inference.model import Model
 from densecap3d.structures.classes import CLASSES
 from densecap3d.text.vocabulary import Vocabulary
@@ -78,6 +81,60 @@ def test_a_persons_boxes_reach_the_captioner_in_its_frame_and_come_back_as_they_
         Model(captioner(model).predictor).describe(scan, boxes=path)
 
 
+@pytest.fixture
+def turned(rooms, tmp_path):
+    """A room with y up, turned by 0.5 about it, and a file with a table at another angle and a chair."""
+    room = densecap3d.read_scan(min((rooms / "scannet/scans").iterdir()))
+    axes = Frame("y", yaw=0.5).axes
+    np.save(tmp_path / "room.npy", np.hstack([room.xyz @ axes, room.rgb]))
+    table, chair = (room.objects.center[:2] @ axes).tolist()
+    objects = [{"label": "table", "center": table, "size": [2, 0.8, 0.5], "yaw": 0.8}]
+    objects.append({"label": "chair", "center": chair, "size": [1, 1, 1]})
+    (tmp_path / "drawn.json").write_text(json.dumps({"objects": objects}))
+    torch.save(in_memory(captioner("boxes")).content, tmp_path / "boxes.ckpt")
+    return ["describe", "room.npy", "--ckpt=boxes.ckpt", "--decoding=greedy", "--up=y", "--scale=1"]
+
+
+def test_a_drawn_box_turns_about_up_and_is_the_same_when_read_back(turned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main([*turned, "--boxes=drawn.json", "--out=first.json"])
+    main([*turned, "--boxes=first.json", "--out=second.json"])
+    for name in ("first.json", "second.json"):
+        corners = np.array(json.loads(Path(name).read_text())["room"]["objects"][0]["corners"])
+        edges = corners[[4, 1]] - corners[0]
+        np.testing.assert_allclose(edges, [[2 * np.cos(0.8), 0, -2 * np.sin(0.8)], [0, 0.8, 0]], atol=0.02)
+    cos, sin = np.cos(0.3), np.sin(0.3)  # against the walls
+    sides = np.sort(read_labels(Path("first.json")).model_frame()[1][0])
+    np.testing.assert_allclose(sides, [0.8, 2 * sin + 0.5 * cos, 2 * cos + 0.5 * sin], atol=0.05)
+
+
+def test_the_boxes_of_another_scan_frame_or_unit_are_refused(turned, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("copy").mkdir()
+    twin, other = shutil.copy("room.npy", "copy"), shutil.copy("room.npy", "other.npy")
+    both = [*turned[:2], twin, *turned[2:]]
+    assert "for several scans" in refused([*both, "--boxes=drawn.json"], capsys)
+    main([*turned, "--boxes=drawn.json", "--out=out.json"])
+    assert "none for 'other'" in refused(["describe", other, *turned[2:], "--boxes=out.json"], capsys)
+
+    entry = json.loads(Path("out.json").read_text())["room"]
+    Path("paths.json").write_text(json.dumps({"room.npy": entry, twin: entry | {"objects": []}}))
+    main([*both, "--boxes=paths.json", "--out=out.json"])
+    assert [len(one["objects"]) for one in json.loads(Path("out.json").read_text()).values()] == [2, 0]
+
+    tiny = [one | {"size": [1e-3] * 3} for one in entry["objects"]]
+    for change, message in (({"frame": "scannet-aligned"}, "in the frame"), ({"objects": tiny}, "no point")):
+        Path("wrong.json").write_text(json.dumps({"room": entry | change}))
+        assert message in refused([*turned, "--boxes=wrong.json"], capsys)
+
+
+def test_only_describe_takes_another_detectors_boxes():
+    model = Model(captioner("boxes").predictor, captioner("bica").predictor)
+    for job in (model.describe_points, model.attention):
+        with pytest.raises(densecap3d.InputError, match="use describe"):
+            job(torch.zeros(1, 512, 10))
+
+
 def test_a_captioner_behind_a_published_detector_keeps_its_boxes(real_data, tmp_path, given, capsys):
     torch.save(in_memory(captioner("boxes")).content, path := tmp_path / "boxes.ckpt")
     scan, detector = real_data / "scannet/scans/scene0470_00", real_data / "weights/votenet_xyz.pth"
@@ -128,8 +185,8 @@ def test_from_frames_to_boxes_and_to_both_papers_results(real_data, tmp_path, ca
     assert "--frames" in refused(describe, capsys)
     frames = "--frames", real_data / "frames"
     main(
-        list(
-            map(
+        [
+            *map(
                 str,
                 [
                     *describe,
@@ -140,7 +197,7 @@ def test_from_frames_to_boxes_and_to_both_papers_results(real_data, tmp_path, ca
                     tmp_path / "out.json",
                 ],
             )
-        )
+        ]
     )
     assert len(json.loads((tmp_path / "out.json").read_text())[name]["objects"]) > 15
 

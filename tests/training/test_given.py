@@ -27,7 +27,11 @@ def trained(rooms, tmp_path_factory):
     runs = {}
     for model in MODELS:
         folder, epochs = tmp_path_factory.mktemp(model), 25 if model == "boxes" else 2
-        runs[model] = run([*fit_args(model, rooms, folder, (0, epochs, 0)), "--schedule.mle.lr=2e-2"], folder)
+        flags = (
+            "--schedule.mle.lr=2e-2",
+            *["--model.network.encoder_layers=1", "--model.network.neighbors=4"] * (model == "boxes"),
+        )
+        runs[model] = run([*fit_args(model, rooms, folder, (0, epochs, 0)), *flags], folder)
     return {model: folder / "checkpoints/best-mle.ckpt" for model, folder in runs.items()}
 
 
@@ -139,6 +143,7 @@ def test_validate_and_predict_write_as_they_are_asked(command, tmp_path, capsys)
         predicted = run(command("predict", "boxes", "--evaluation.cut=0", *flags), tmp_path)
         written = [row.caption for row in read_evidence(scored / "results.evidence.csv")]
         scenes = read_predictions(predicted / "submission.zip").scenes
+        assert json.loads((predicted / "cut.json").read_text())["boxes"] == "truth"
         assert written == scenes[FIRST].captions + scenes[SECOND].captions
         return results(scored)["decoding"], written
 

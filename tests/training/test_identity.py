@@ -2,16 +2,20 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
 import yaml
 from filelock import FileLock
-from tests.tiny import data_args, fit_args, logged, refused, results, run, weights
+from tests.tiny import data_args, fit, fit_args, logged, refused, results, run, tiny_module, weights
 
 from densecap3d.cli.main import main
+from densecap3d.cli.trainer import parse
 from densecap3d.data.rooms.write import write_rooms
 from densecap3d.structures.dotted import flatten
+from densecap3d.training.phases import Phase
+from densecap3d.training.schedule import Schedule
 
 ANEW = "--model.init_from"
 
@@ -275,3 +279,63 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
             assert (recorded[name]["to"], recorded[name]["step"]) == (value, 6), name
     assert report["epochs"] == {"detect": 1, "mle": 3, "scst": 2, "more": 1}
     assert logged(stopped, "lr/decoder")[-1] == 1e-4  # the added phase's
+
+
+def test_a_phase_cannot_be_shortened_to_end_without_a_validation(rooms, tmp_path, capsys):
+    folder = run([*fit_args("bica", rooms, tmp_path, (3, 0, 0)), "--trainer.max_epochs=1"], tmp_path)
+    assert "needs 2 epochs" in refused(resume(folder, "--schedule.detect.epochs=1"), capsys)
+    assert "has no caption parts" in refused(resume(folder, "--schedule.mle.epochs=1"), capsys)
+
+
+def test_resuming_keeps_in_the_config_what_the_run_started_from(stopped, rooms, tmp_path):
+    start = stopped / "checkpoints/best-detect.ckpt"
+    flags = f"--model.init_from={start}", "--trainer.max_steps=2"
+    main(resume(folder := run([*fit_args("bica", rooms, tmp_path, (0, 1, 0)), *flags], tmp_path)))
+    assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["init_args"]["init_from"] == str(
+        start
+    )
+
+
+def test_the_first_command_resumes_with_the_callbacks_that_it_adds(rooms, tmp_path):
+    args = fit_args("bica", rooms, tmp_path, (1, 0, 0))
+    args += ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val/map@0.5"]
+    args += ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.train_time_interval=0:30:00"]
+    folder = run([*args, "--trainer.max_steps=1"], tmp_path)
+    main(resume(folder, "--trainer.max_steps=2"))
+    run([*args, f"--ckpt_path={folder / 'checkpoints/last.ckpt'}"], tmp_path)
+    assert (results(folder)["finished"], len(results(folder)["config"]["trainer"]["callbacks"])) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ckpt=last.ckpt"], "--ckpt"),
+        (["--ckpt_path="], "is empty"),
+        (["--base=gpt2"], "--config"),
+        (["--model.loss.vote=30", "--model.detection_loss=densecap3d.objectives.SetLoss"], "model.loss.vote"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(rooms, tmp_path, capsys, flags, message):
+    assert message in refused([*fit_args("bica", rooms, tmp_path), *flags], capsys)
+
+
+def test_a_printed_config_keeps_its_uploads_and_imports_what_it_names(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--config=bica", "--wandb.captions=100", "--print_config"])
+    (tmp_path / "imported_by_a_config.py").touch()
+    printed = yaml.safe_load(text := capsys.readouterr().out)
+    assert printed["import"] is None
+    text = text.replace("import: null", f"import: {tmp_path / 'imported_by_a_config.py'}")
+    (tmp_path / "printed.yaml").write_text(text)
+    assert parse("fit", [f"--config={tmp_path / 'printed.yaml'}"]).config["wandb.captions"] == 100
+    assert "imported_by_a_config" in sys.modules
+
+
+def test_a_run_from_python_is_validated_on_its_own_data_and_with_a_blind_control(rooms, tmp_path):
+    folder = fit(tiny_module("bica"), rooms, tmp_path / "runs", Schedule(mle=Phase(1, 10)))
+    flags = f"--trainer.default_root_dir={folder.parent}", "--evaluation.blind_control=true"
+    again = results(
+        run(["validate", f"--ckpt_path={folder / 'checkpoints/best-mle.ckpt'}", *flags], tmp_path)
+    )
+    assert again["data_fingerprint"] == results(folder)["data_fingerprint"]
+    assert "cider@0.5" in again["blind_control"]

@@ -13,6 +13,7 @@ from tests.tiny import built_with_batch, fit, logged, results, room_data, tiny_a
 from tests.training.extras import WithHeads, WithScheduler
 
 from densecap3d import InputError
+from densecap3d.objectives import Objective
 from densecap3d.training import BiCAModule
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.phases import Phase
@@ -298,6 +299,35 @@ def test_averaged_weights_are_the_ones_validated_and_kept(train, average):
     assert not torch.allclose(steps[3], expected)
 
 
+def test_a_running_average_starts_anew_in_each_phase(train):
+    name, steps = "network.decoder.blocks.0.expand.weight", []
+    keep = callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, module, *rest: steps.append(module.state_dict()[name].clone())
+    )
+    folder, _ = train(callbacks.WeightAveraging(), keep, schedule=Schedule(Phase(1, 5), Phase(1, 5, 1e-2)))
+    torch.testing.assert_close(weights(folder, "best-mle")[name], (steps[2] + steps[3]) / 2)
+
+
+def test_model_checkpoint_saves_in_epochs_that_do_not_validate(train):
+    saver = callbacks.ModelCheckpoint(every_n_epochs=2, save_top_k=-1, filename="{epoch}")
+    folder, _ = train(saver, schedule=Schedule(Phase(5, 10)))
+    assert {path.stem for path in folder.glob("checkpoints/epoch*")} == {"epoch=1", "epoch=3"}
+
+
+def test_a_phase_that_its_loss_stops_early_is_validated(train):
+    stopper = callbacks.EarlyStopping("detect/loss", min_delta=1000, patience=2)
+    folder, _ = train(stopper, schedule=Schedule(Phase(5, 10)))
+    assert (results(folder)["checkpoint"]["epoch"], len(logged(folder, "val/map@0.5"))) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "message"), [("val/cider", "no phase logs"), ("val_loss", "val/map@0.5")]
+)
+def test_a_monitor_that_nothing_logs_is_named(train, monitor, message):
+    with pytest.raises(InputError, match=message):
+        train(callbacks.EarlyStopping(monitor), schedule=Schedule(mle=Phase(2, 10), validate_every=1))
+
+
 def test_model_checkpoint_keeps_the_best_validated_weights_in_the_runs_folder(train):
     savers = [
         callbacks.ModelCheckpoint(
@@ -337,6 +367,20 @@ def test_a_modules_own_optimiser_and_scheduler_start_anew_in_each_phase(train):
     assert logged(folder, "lr/all") == [0.5, 0.25, 0.125, 0.5, 0.25]
 
 
+@pytest.mark.parametrize("optimizer", ["adam", torch.optim.Adam, torch.optim.SGD])
+def test_the_weight_decay_is_decoupled_with_any_optimiser(train, optimizer):
+    def flatten_the_loss(trainer, module):
+        for value in module.parameters():
+            if value.grad is not None:
+                value.grad.fill_(0)
+
+    schedule = Schedule(Phase(1, 10, 0.1), weight_decay=0.5, optimizer=optimizer)
+    folder, watch = train(callbacks.LambdaCallback(on_after_backward=flatten_the_loss), schedule=schedule)
+    name, group = "network.detector.class_head.output.weight", watch.trainer.optimizers[0].param_groups[0]
+    torch.testing.assert_close(weights(folder)[name], 0.95 * watch.start[name])
+    assert group["weight_decay"] == 0 or group["decoupled_weight_decay"]
+
+
 def test_added_heads_train_and_a_layer_frozen_in_code_stays_frozen(train):
     schedule = Schedule(Phase(1, 5), Phase(1, 5, frozen=("head",)), validate_every=1)
     folder, watch = train(module=WithHeads(**tiny_arguments("bica")), schedule=schedule, log_every_n_steps=1)
@@ -363,3 +407,21 @@ def test_a_loaded_module_is_the_trained_one_and_its_network_can_be_called(train)
         loaded.network(points).features, trained.network(points).features, rtol=0, atol=0
     )
     assert BiCAModule.load_from_checkpoint(folder / "checkpoints/last.ckpt", points=99).points == 99
+
+
+class Square(Objective):
+    def __init__(self, network):
+        super().__init__()
+        self.value = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, outputs, batch):
+        return {"square": self.value.square().sum()}
+
+
+def test_a_module_that_was_validated_first_still_trains_its_own_objective(train, rooms, tmp_path):
+    start = train(schedule=Schedule(mle=Phase(1, 10)))[0] / "checkpoints/best-mle.ckpt"
+    module = BiCAModule(**tiny_arguments("bica"), init_from=start, objectives={"mine": Square})
+    trainer = make_trainer(None, Evaluation(meteor=False), accelerator="cpu", default_root_dir=tmp_path)
+    trainer.validate(module, datamodule=room_data(rooms, tmp_path / "cache"))
+    folder, _ = train(module=module, schedule=Schedule(mle=Phase(1, 10, objectives=("caption", "mine"))))
+    assert logged(folder, "mle/square") == [1]

@@ -11,6 +11,7 @@ import types
 import typing
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
 from enum import Enum
 from functools import partial
 from importlib import import_module
@@ -143,6 +144,9 @@ def from_plain(hint: Any, value: Any) -> Any:
     elif origin in (*SCALARS, Path):
         if isinstance(value, {float: int | float, Path: str}.get(origin, origin)):  # type: ignore[arg-type]
             return Path(value) if origin is Path else value  # type: ignore[arg-type]
+    elif origin is timedelta:
+        if isinstance(value, str):  # which only the command line's parser writes, and reads
+            return value
     elif isinstance(origin, type) and issubclass(origin, Enum):
         return origin[value]
     elif isinstance(origin, type) and isinstance(value, dict):

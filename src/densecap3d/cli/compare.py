@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from densecap3d.formats.tables import FORMATS, printable
+from densecap3d.formats.tables import FORMATS, one_line
 from densecap3d.metrics.comparable import Result, group_seeds
 from densecap3d.metrics.comparison import compare_results
 from densecap3d.structures.errors import InputError
@@ -29,4 +29,4 @@ def run(command: str, args: list[str]) -> None:
     table, notes = compare_results(group_seeds(results), options.scores, most_settings)
     print(FORMATS[options.format](table), end="")
     for note in notes:
-        print(printable(note), file=sys.stderr)
+        print(one_line(note), file=sys.stderr)

@@ -34,6 +34,7 @@ def run(command: str, args: list[str]) -> None:
             )
 
     from densecap3d.formats.descriptions import write_descriptions
+    from densecap3d.formats.labels import names_its_scans
     from densecap3d.inference.model import load
     from densecap3d.structures.scan import Scan
 
@@ -49,6 +50,10 @@ def run(command: str, args: list[str]) -> None:
     names = "up", "scale", "min_score", "beam_size", "decoding", "boxes", "seed"
     settings = {name: getattr(options, name) for name in names}
     paths = list(dict.fromkeys(options.scans))
+    if options.boxes and len(paths) > 1 and not names_its_scans(options.boxes):
+        raise InputError(
+            f'{options.boxes}: for several scans, give {{"NAME": {{"objects": [...]}}}} for each'
+        )
     described = {}
     for path in paths:
         try:
@@ -76,8 +81,9 @@ def _with_features(path: Path, options: argparse.Namespace) -> "Scan":
     from densecap3d.formats.scans import read_scan
     from densecap3d.multiview import scan_features
 
-    scale = options.scale if isinstance(options.scale, float) else 1.0
-    features = scan_features(path, options.frames, options.enet, device=options.device, scale=scale)
+    features = scan_features(
+        path, options.frames, options.enet, device=options.device, scale=options.scale or 1.0
+    )
     return replace(read_scan(path), multiview=features)
 
 
@@ -119,6 +125,8 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
         parser.error(f"--seed must be 0 or more, not {options.seed}")
     if bool(options.frames) != bool(options.enet):
         parser.error("--frames needs ENet's weights, and they need it: add --enet enet to fetch them once")
+    if options.frames and options.scale == "auto":
+        parser.error("--frames needs the unit of the scan and its poses: give --scale as a number")
     return options
 
 

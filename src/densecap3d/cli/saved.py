@@ -1,5 +1,6 @@
 """A checkpoint's settings, as a config that whatever else is on the command line overrides."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,11 @@ SECTIONS = {
 """What a checkpoint brings beside `model`, `data` and `trainer`. It must never turn on uploads."""
 
 
-def saved_config(checkpoint: Checkpoint, command: str) -> dict[str, Any]:
-    """Every value is checked against its type first, so that the parser imports nothing on its word."""
+def saved_config(checkpoint: Checkpoint, command: str, given: str) -> dict[str, Any]:
+    """The config for a command whose flags and configs have the text `given`.
+
+    Every value is checked against its type first, so that the parser imports nothing on its word.
+    """
     info, run = checkpoint.info, checkpoint.info.run
     with checkpoint.reading_settings():
         kind, beside = module_class(info), _config_beside(checkpoint)
@@ -47,26 +51,28 @@ def saved_config(checkpoint: Checkpoint, command: str) -> dict[str, Any]:
             arguments((SECTIONS | {"data": ScanDataModule})[name], values)
         arguments(kind, model)
         if command in ("validate", "test"):
-            config["evaluation"] = config.get("evaluation", {}) | {"cut": None}
+            config["evaluation"] = config.get("evaluation", {}) | {"cut": None, "blind_control": False}
         if command == "fit":
-            config["trainer"] = _recipe_options(run.get("trainer") or beside.get("trainer", {}))
+            config["trainer"] = _recipe_options(run.get("trainer") or beside.get("trainer", {}), given)
         home = training.__name__ if info.model in training.__all__ else kind.__module__  # as configs spell it
         config["model"] = {"class_path": f"{home}.{kind.__qualname__}", "init_args": model}
         return config | {"seed_everything": int(run.get("seed_everything") or 0)}
 
 
 def _config_beside(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The `config.yaml` of the run in whose folder a checkpoint lies."""
+    """The settings of the run in whose folder a checkpoint lies. One from Python has no `config.yaml`."""
     if (home := home_of(checkpoint)) and (path := home / "config.yaml").is_file():
         try:
             return dict(yaml.safe_load(path.read_bytes()))
         except yaml.YAMLError as error:
             raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if home and checkpoint.path.name != "last.ckpt" and (path := home / "checkpoints/last.ckpt").is_file():
+        return Checkpoint.read(path).info.run
     return {}
 
 
-def _recipe_options(saved: dict[str, Any]) -> dict[str, Any]:
-    """The trainer's options that belong to the run, and those of its callbacks that are Lightning's own."""
+def _recipe_options(saved: dict[str, Any], given: str) -> dict[str, Any]:
+    """The trainer's options that belong to the run, and Lightning's own callbacks, unless given again."""
     options = {name: saved[name] for name in RECIPE_OPTIONS if saved.get(name) is not None}
     if isinstance(saved.get("devices"), int):
         options["devices"] = saved["devices"]
@@ -74,7 +80,8 @@ def _recipe_options(saved: dict[str, Any]) -> dict[str, Any]:
     listed, stock = saved.get("callbacks") or [], []
     for one in listed if isinstance(listed, list) else [listed]:
         package, _, name = one["class_path"].rpartition(".")
-        if package.startswith(callbacks.__name__) and name in callbacks.__all__ and "init_args" in one:
+        own = package.startswith(callbacks.__name__) and name in callbacks.__all__
+        if own and "init_args" in one and not re.search(rf"\b{name}\b", given):
             values = {key: value for key, value in one["init_args"].items() if not _is_path(key, value)}
             arguments(getattr(callbacks, name), values)
             stock.append({"class_path": f"{callbacks.__name__}.{name}", "init_args": values})

@@ -14,7 +14,7 @@ from densecap3d.formats.layout import find_side_file, read_split_list
 from densecap3d.formats.predictions import CaptionedBoxes, read_predictions
 from densecap3d.formats.results import HEADINGS, write_results
 from densecap3d.formats.scans import read_objects
-from densecap3d.formats.tables import printable
+from densecap3d.formats.tables import one_line
 from densecap3d.metrics import Evaluator, Meteor, Protocol, Report, bootstrap, paired_bootstrap
 from densecap3d.metrics.evaluator import REFERENCE_TOKENS
 from densecap3d.metrics.submitted import Predictions, captions_of, other_frame, score_predictions, tokenized
@@ -188,4 +188,4 @@ def _show(results: dict[str, Any], reports: dict[str, Report]) -> None:
             )
         if one.get("matched@0.25") == 0:
             lines.append(f"{name}: no box fits a described object. Are they in the aligned scan, in metres?")
-    print(*map(printable, dict.fromkeys(lines)), sep="\n")
+    print(*map(one_line, dict.fromkeys(lines)), sep="\n")

@@ -11,7 +11,7 @@ from densecap3d.checkpoints.settings import NotImported, arguments
 from densecap3d.formats.evidence import ENDING, evidence_path, read_evidence
 from densecap3d.formats.layout import Layout
 from densecap3d.formats.results import read_results
-from densecap3d.formats.tables import printable
+from densecap3d.formats.tables import one_line
 from densecap3d.formats.textfiles import read_text
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.errors import InputError
@@ -140,7 +140,7 @@ class ScoredScans:
         self.where = type(data.source).__name__ if data.source else str(data.scans)
         self.classes, self._read = data.classes, data.scan
         for key, row in run.rows.items():
-            texts = [printable(" ".join(tokens)) for tokens in data.references("val").get(key, ())]
+            texts = [one_line(" ".join(tokens)) for tokens in data.references("val").get(key, ())]
             if len(texts) != len(row.references) or not all(map(str.startswith, texts, row.references)):
                 raise self._refusal(f"{_name(key)} has {'other' if texts else 'no'} captions for validation")
 

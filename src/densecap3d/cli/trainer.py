@@ -26,11 +26,16 @@ from densecap3d.structures.errors import InputError
 from densecap3d.training import CaptioningModule
 from densecap3d.training.options import DEFAULTS
 from densecap3d.training.preparation import initial_weights, open_training_data
+from densecap3d.training.record import CONFIG_HEADER
 from densecap3d.training.tracking import Tracking, under_agent
 from densecap3d.training.trainer import CaptionTrainer
 
-ELSEWHERE = {"--optimizer": "schedule.optimizer", "--lr_scheduler": "the rates of schedule.<phase>"}
-"""LightningCLI's options that the schedule has its own settings for."""
+ELSEWHERE = {
+    "--optimizer": "schedule.optimizer",
+    "--lr_scheduler": "the rates of schedule.<phase>",
+    "--base": "it as a --config",
+}
+"""Options that the parser knows, and what takes their place."""
 
 
 class Parser(LightningArgumentParser):
@@ -59,7 +64,11 @@ class CLI(LightningCLI):
             trainer_defaults=DEFAULTS,
             seed_everything_default=0,
             parser_class=Parser,
-            parser_kwargs={"prog": f"densecap3d {command}"},
+            parser_kwargs={
+                "prog": f"densecap3d {command}",
+                "allow_abbrev": False,
+                "dump_header": [CONFIG_HEADER],
+            },
             args=[arg if isinstance(arg, str) else f"--config={arg.text}" for arg in args],
             run=False,
             auto_configure_optimizers=False,
@@ -105,8 +114,11 @@ def parse(command: str, args: Sequence[str]) -> CLI:
         if ours := ELSEWHERE.get(name.partition(".")[0]):
             raise InputError(f"{name} is not used: set {ours}")
     configs = [arg for arg in expanded if isinstance(arg, Config)]
-    named = [yaml.safe_load(config.text).get("ckpt_path") for config in configs]
-    path = dict(pairs).get("--ckpt_path") or next(filter(None, reversed(named)), None)
+    contents = [yaml.safe_load(config.text) for config in configs]
+    import_modules(str(content["import"]) for content in contents if content.get("import"))
+    named = next(filter(None, (content.get("ckpt_path") for content in reversed(contents))), None)
+    if (path := dict(pairs).get("--ckpt_path", named)) == "":
+        raise InputError("--ckpt_path is empty: give a checkpoint, or leave it out")
     if path in (None, "null"):
         if not (configs or any(name.startswith(("--model", "-h", "--help", "--print")) for name, _ in pairs)):
             needed = (
@@ -124,7 +136,8 @@ def parse(command: str, args: Sequence[str]) -> CLI:
         )  # which imports the classes that they name
     if alone and type(alone).__name__ != checkpoint.info.model:
         check_same_network(alone.info(), checkpoint)
-    cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command))}", *expanded])
+    given = " ".join(arg if isinstance(arg, str) else arg.text for arg in expanded)
+    cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command, given))}", *expanded])
     cli.checkpoint = checkpoint
     return cli
 

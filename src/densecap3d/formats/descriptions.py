@@ -17,7 +17,8 @@ from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.errors import printable
 
 if TYPE_CHECKING:
-    from densecap3d.structures.detections import DescribedObject, Description
+    from densecap3d.formats.tables import csv_cell
+from densecap3d.structures.detections import DescribedObject, Description
 
 Described = Mapping[Path, "Description"]
 """Each scan's file and description. No two of the scans have one name."""
@@ -61,15 +62,10 @@ def _csv(described: Described) -> bytes:
     writer.writerow(COLUMNS.split(","))
     for one in described.values():
         for found in one:
-            scan, label, sentence = map(_cell, (one.scan.name, found.label, found.sentence or ""))
+            scan, label, sentence = map(csv_cell, (one.scan.name, found.label, found.sentence or ""))
             numbers = (*found.center, *found.size, found.yaw, *one.up.tolist())
             writer.writerow([scan, label, round(found.score, 4), sentence, *(round(n, 6) for n in numbers)])
     return table.getvalue().encode("utf-8-sig")  # without the mark, Excel assumes a legacy encoding
-
-
-def _cell(text: str) -> str:
-    """Text that no spreadsheet takes for a formula."""
-    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)
 
 
 def _glb(described: Described) -> bytes:

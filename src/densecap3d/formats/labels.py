@@ -12,6 +12,7 @@ import numpy as np
 
 from densecap3d.formats.limits import MAX_CAPTION_CHARACTERS, MAX_OBJECTS, check_count
 from densecap3d.formats.textfiles import read_json
+from densecap3d.geometry.frame import Frame
 from densecap3d.structures.errors import InputError
 
 FORMAT_VERSION = 1
@@ -30,7 +31,14 @@ class Labels:
     wall_yaw: float  # that of the room, and of every box that `describe` wrote
     up: np.ndarray | None  # (3,) unit vector
     scale: float | None  # metres per unit
-    axes: np.ndarray | None  # (3, 3) the model's x, y and z as rows; overrules `up` and `yaw`
+    axes: np.ndarray | None  # (3, 3) the model's x, y and z as rows; overrules `up` and `wall_yaw`
+    name: str | None  # of the scan, if the file has one
+    frame: str | None  # as in a `Description`
+
+    def stated_up(self, default: np.ndarray | None = None) -> np.ndarray:
+        """(3,) the file's up, or else `default`, or else z."""
+        stated = (None if self.axes is None else self.axes[2], self.up, default, AXES["z"])
+        return next(axis for axis in stated if axis is not None)
 
     def model_frame(self, default_up: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The model's axes (3, 3) as rows in the file's frame, and the boxes' sizes (K, 3) along them.
@@ -38,15 +46,15 @@ class Labels:
         A box that is turned against the walls becomes the axis-aligned box around it.
         Sizes stay in the file's units. `default_up` serves if the file names no up axis, and after it z.
         """
-        stated = (None if self.axes is None else self.axes[2], self.up, default_up, AXES["z"])
-        up = next(axis for axis in stated if axis is not None)
-        yaw = self.wall_yaw
+        up, yaw = self.stated_up(default_up), self.wall_yaw
         if self.axes is None:
             level = np.eye(3)[int(abs(up[0]) > 0.7)]
             x = _unit(level - (level @ up) * up)
             axes = _turn(yaw) @ np.array([x, np.cross(up, x), up])
         else:
             axes = self.axes
+            cos, sin, _ = Frame.along(up).axes @ axes[0]
+            yaw = math.atan2(sin, cos)
         unturned = np.abs(_turn(-yaw) @ axes)
         order = max(permutations(range(3)), key=lambda order: unturned[range(3), order].sum())
         turns = np.array([_turn(own - yaw) for own in self.yaw]).reshape(-1, 3, 3)
@@ -61,18 +69,18 @@ class _Object(NamedTuple):
     yaw: float | None
 
 
-def read_labels(path: Path, name: str | None = None) -> Labels:
+def read_labels(path: Path, *names: str) -> Labels:
     """Read `{"objects": [{"label", "center", "size", "captions"}]}`, or the JSON of `describe`.
 
     Args:
         path: The file.
-        name: The scan to take, if the file describes several.
+        *names: What the scan may be called, if the file describes several.
 
     Example:
         >>> read_labels(Path("kitchen.json")).labels
         ['table', 'chair', 'chair']
     """
-    scan = _fields(_scan_entry(path, read_json(path), name))
+    name, scan = _scan_entry(path, read_json(path), names)
     if scan.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{path}: format_version {scan['format_version']!r:.20} needs a newer densecap3d")
     check_count(path, len(scan["objects"]), MAX_OBJECTS, "objects")
@@ -89,24 +97,34 @@ def read_labels(path: Path, name: str | None = None) -> Labels:
         np.array([wall_yaw if row.yaw is None else row.yaw for row in rows]),
         wall_yaw,
         *_frame(path, scan),
+        name,
+        scan.get("frame"),
     )
+
+
+def names_its_scans(path: Path) -> bool:
+    """Whether the file says which scan its objects belong to."""
+    return not _has_objects(read_json(path))
+
+
+def _has_objects(entry: Any) -> bool:
+    return isinstance(_fields(entry).get("objects"), list)
 
 
 def _fields(entry: Any) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
 
 
-def _scan_entry(path: Path, content: Any, name: str | None) -> dict[str, Any]:
-    def has_objects(entry: Any) -> bool:
-        return isinstance(_fields(entry).get("objects"), list)
-
-    if has_objects(content):
-        return content
-    if not (isinstance(content, dict) and content and all(map(has_objects, content.values()))):
+def _scan_entry(path: Path, content: Any, names: tuple[str, ...]) -> tuple[str | None, dict[str, Any]]:
+    if _has_objects(content):
+        return None, _fields(content)
+    if not (isinstance(content, dict) and content and all(map(_has_objects, content.values()))):
         raise InputError(f'{path}: expected {{"objects": [...]}}, or what `densecap3d describe --out` writes')
-    if len(content) > 1 and name not in content:
-        raise InputError(f"{path}: describes {len(content):,} scans, and none of them is called {name!r}")
-    return content.get(name) or next(iter(content.values()))
+    name = next((name for name in names if name in content), next(iter(content)))
+    if len(content) > 1 and name not in names:
+        called = " or ".join(map(repr, dict.fromkeys(names)))
+        raise InputError(f"{path}: describes {len(content):,} scans, and none of them is called {called}")
+    return name, _fields(content[name])
 
 
 def _frame(path: Path, scan: dict[str, Any]) -> tuple[np.ndarray | None, float | None, np.ndarray | None]:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from densecap3d.structures.errors import printable
+
 # What a spreadsheet or pandas would take for a formula, a number, a date or a missing value.
 _NOT_TEXT = re.compile(r"'|\s*[-+=@#]|[\d\s.,:/%$()e+-]+$|(n/?a|nan|null|none|true|false|inf)$", re.I)
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
@@ -42,7 +44,7 @@ def to_markdown(table: Table) -> str:
     """A pipe table, padded so that it also reads well in a terminal."""
 
     def escape(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+        return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
 
     columns = []
     for texts, numeric in _typeset(table, escape, lambda figure: figure):
@@ -109,15 +111,13 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 def csv_cell(*lines: str) -> str:
     """Lines of text as one cell, behind an apostrophe if they could be read as something else."""
-    text = "\n".join(map(printable, lines))
+    text = "\n".join(map(one_line, lines))
     return f"'{text}" if _NOT_TEXT.match(text) else text
 
 
-def printable(text: str) -> str:
-    r"""The text with its control characters spelt out, as `\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(mark if mark.isprintable() or mark == "\xa0" else ascii(mark)[1:-1] for mark in text)
+def one_line(text: str) -> str:
+    """The text with its line breaks and other control characters spelt out."""
+    return printable(text, keep="\xa0")
 
 
 def _typeset(

@@ -15,6 +15,7 @@ from densecap3d.models.language import CaptionDecoder
 from densecap3d.models.network import Found, Network
 from densecap3d.models.spacap3d import SpaCap3D
 from densecap3d.ops.suppression import MAX_IOU
+from densecap3d.prediction.decoding import Method
 from densecap3d.structures.attention import ObjectAttention, SceneAttention
 from densecap3d.structures.detections import Proposals
 from densecap3d.text.vocabulary import EOS, PAD, SPECIALS
@@ -27,11 +28,10 @@ Fields = dict[str, Tensor]
 
 
 def attend(
-    model: "Model", prepared: "Prepared", found: Found, proposals: Proposals, beam_size: int | None
+    model: "Model", prepared: "Prepared", found: Found, proposals: Proposals, method: Method
 ) -> SceneAttention:
     """The kept proposals, with the weights of every attention between their boxes and their words."""
     module, frame = model.module, prepared.frame
-    method = module.method.asked(beam_size)
     with model.running():
         kept = proposals.kept.nonzero()[:, 0]
         order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description

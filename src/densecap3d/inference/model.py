@@ -12,11 +12,10 @@ from torch import Tensor
 
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.checkpoints.rebuild import rebuild
-from densecap3d.formats.labels import read_labels
 from densecap3d.formats.scans import read_scan
 from densecap3d.geometry.frame import Frame
 from densecap3d.geometry.pose import Scale
-from densecap3d.inference.given import caption_objects, drawn_objects
+from densecap3d.inference.given import caption_objects, drawn_objects, read_boxes
 from densecap3d.inference.preparation import Prepared, prepare
 from densecap3d.inference.selection import described_objects, select_objects
 from densecap3d.ops.devices import known_device
@@ -90,9 +89,7 @@ class Model:
             >>> for found in load("best-scst.ckpt").describe("kitchen.ply"):  # doctest: +SKIP
             ...     print(found.label, found.center, found.sentence)
         """
-        self.module.method.asked(beam_size, decoding)  # which refuses a bad pair before the work
-        if not self.module.can_caption and (beam_size or decoding or boxes):
-            raise InputError("these weights are a detector's, so they take no beam size, decoding or boxes")
+        self._check_choices(beam_size, decoding, boxes)
         if boxes is not None:
             return self._describe_drawn(scan, Path(boxes), up, scale, min_score, beam_size, decoding, seed)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
@@ -122,16 +119,19 @@ class Model:
             raise InputError(
                 f"{boxes}: all of its boxes are captioned, so leave out --min-score and --detector"
             )
-        scan = scan if isinstance(scan, Scan) else read_scan(scan)
-        labels = read_labels(boxes, scan.name)
+        source, scan = scan, scan if isinstance(scan, Scan) else read_scan(scan)
+        labels = read_boxes(boxes, scan, source)
         up = up or (None if labels.up is None else Frame.along(labels.up).up)
         prepared = self.prepare(scan, up=up, scale=scale or labels.scale, seed=seed)
         with self.running():
-            objects = caption_objects(self.module, prepared, drawn_objects(labels, scan), beam_size, decoding)
+            objects = caption_objects(
+                self.module, prepared, drawn_objects(labels, prepared), beam_size, decoding
+            )
         return replace(self.description(prepared), objects=objects)
 
     def describe_points(self, points: Tensor | np.ndarray, beam_size: int | None = None) -> list[Proposals]:
         """Each scene's proposals for a (B, N, channels) network input, with captions for the kept ones."""
+        self._require_own_boxes("describe_points")
         if isinstance(points, np.ndarray):
             points = points.astype(np.float32)  # a copy, so that any strides and byte order will do
         points = torch.as_tensor(points, dtype=torch.float32, device=self.module.device)
@@ -155,13 +155,14 @@ class Model:
         scale: Scale = None,
         min_score: float | None = None,
         beam_size: int | None = None,
+        decoding: DecodingName | None = None,
         seed: int = 0,
     ) -> SceneAttention:
         """The attention weights behind `describe` with these options, with their positions and words."""
         from densecap3d.inference.attention import attend
 
-        if self.detector is not self.module:
-            raise InputError("attention is that of a model's own boxes: load it without another detector")
+        self._require_own_boxes("attention")
+        self._check_choices(beam_size, decoding)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
         if len(prepared.parts) > 1:
             raise InputError(
@@ -169,7 +170,7 @@ class Model:
                 "its own. Cut out one room, and ask for the attention of that"
             )
         (located,), (scene,) = self.propose(prepared, min_score)
-        return attend(self, prepared, located.found, scene, beam_size)
+        return attend(self, prepared, located.found, scene, self.module.method.asked(beam_size, decoding))
 
     def prepare(self, scan: Source, *, up: str | None = None, scale: Scale = None, seed: int = 0) -> Prepared:
         """Read a scan, bring it into the model's frame, and sample the network's input from each part."""
@@ -217,6 +218,18 @@ class Model:
         half = half_type(self.module.device)
         with torch.no_grad(), torch.autocast(device, half, enabled=half is not None):
             yield
+
+    def _check_choices(
+        self, beam_size: int | None, decoding: DecodingName | None, boxes: object = None
+    ) -> None:
+        """Refuse before the work what could not be honoured after it."""
+        self.module.method.asked(beam_size, decoding)
+        if not self.module.can_caption and (beam_size or decoding or boxes):
+            raise InputError("these weights are a detector's, so they take no beam size, decoding or boxes")
+
+    def _require_own_boxes(self, job: str) -> None:
+        if self.detector is not self.module or self.module.network.needs_boxes:
+            raise InputError(f"{job} is for one network that finds its own boxes: use describe")
 
     def _certainty(self, points: Tensor) -> np.ndarray:
         """(K,) how sure the detector is of each box and its class. "others" is found in any pose."""

@@ -134,7 +134,7 @@ def pool_features(
         raise InputError(
             f"{recording.path}: the frames {'do not fit' if hits else 'see none of'} the scan. They must be "
             "this scan's, with depth in millimetres and poses from the camera (x right, y down, z forward) "
-            "to the scan's file, before any alignment"
+            "to the scan's file, before any alignment, and in metres unless a scale is given"
         )
     pooled = features.cpu().numpy()
     pooled[~seen] = 0

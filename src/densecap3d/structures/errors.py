@@ -5,13 +5,15 @@ class InputError(ValueError):
     """A bad file or setting. The message names it, gives the cause and, where there is one, the remedy."""
 
 
-def printable(text: object) -> str:
-    r"""Text that is safe in a terminal: escapes and other invisible characters are spelt out. Lines stay.
+def printable(text: object, keep: str = "\n") -> str:
+    r"""Text that is safe in a terminal: escapes and other invisible characters are spelt out, but `keep`.
 
     >>> print(printable("room\x1b[2J.ply"))
     room\x1b[2J.ply
     """
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else repr(char)[1:-1] for char in text)
 
 
 def require_positive(settings: object, *names: str) -> None:

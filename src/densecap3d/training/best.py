@@ -49,7 +49,7 @@ class BestWeights:
             module.load_state_dict(present)
 
     def start_from_them(self) -> None:
-        """Load them for the next phase, into the module and into any running average of it."""
+        """Load them for the next phase, into the module and into any running average, which starts anew."""
         trainer, module = self.schedule.trainer, self.schedule.module
         if self.weights:
             for average in trainer.callbacks:
@@ -57,6 +57,7 @@ class BestWeights:
                     average.on_validation_epoch_start(trainer, module)
                     module.load_state_dict(self.weights)
                     average.on_validation_epoch_end(trainer, module)
+                    average._average_model.n_averaged.zero_()  # type: ignore[union-attr]
             module.load_state_dict(self.weights)
         self.weights = {}
 

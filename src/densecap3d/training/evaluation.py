@@ -116,7 +116,7 @@ class Evaluation(RunCallback):
             self.evaluators[self.captions] = Evaluator(
                 references, self.protocol or module.protocol, self.process, classes=module.classes
             )
-        self.blind = self._commonest_captions() if self.blind_control and self.captions and fitting else {}
+        self.blind = self._commonest_captions() if self.blind_control and self.captions else {}
         self.scenes: list[tuple[str, int, SceneResult]] = []  # who captioned it, and its evaluation seed
 
     def on_validation_batch_end(

@@ -141,7 +141,7 @@ class CaptioningModule(LightningModule):
         targets = Targets(batch.caption_scene, proposal.clamp(min=0), (proposal >= 0) & batch.caption_mask)
         terms, weighted = {}, [batch.points.new_zeros(())]
         for name in objectives:
-            if name in self.objectives:
+            if name in self.objectives or name not in ("detection", "caption"):
                 own = self.objectives[name](Outputs(self.network, found, matched, targets), batch)
             elif name == "detection":
                 own = detection

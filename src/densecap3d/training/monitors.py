@@ -24,6 +24,10 @@ class Monitors:
         watching: list[EarlyStopping | ModelCheckpoint] = [*self.stoppers, *self.savers]
         for callback in watching:
             self._check(callback.monitor or "", type(callback).__name__)
+        for saver in self.savers:  # Lightning would let these wait for a validation, which few epochs have
+            trains = saver.monitor is None or saver.monitor.partition("/")[0] in schedule.phases
+            if trains and saver._save_on_train_epoch_end is None:
+                saver._save_on_train_epoch_end = True
 
     def state_dict(self) -> dict[str, Any]:
         """The stoppers' counts."""
@@ -51,6 +55,15 @@ class Monitors:
         for saver, count in self.savers.items():
             saver.save_top_k = count
 
+    def may_stop(self) -> bool:
+        """Whether a training term could end the phase with the coming epoch, which then must validate."""
+        return any(
+            stopper.wait_count + 1 >= stopper.patience
+            or (stopper.stopping_threshold, stopper.divergence_threshold) != (None, None)
+            for stopper in self.stoppers
+            if stopper.monitor.startswith(f"{self.schedule.progress.phase}/")
+        )
+
     def stop_phase(self, validated: bool) -> bool:
         """Whether a stopper has run out of patience, at the end of an epoch."""
         trainer, module, phase = self.schedule.trainer, self.schedule.module, self.schedule.progress.phase
@@ -58,6 +71,9 @@ class Monitors:
         for stopper in self.stoppers:
             fresh = validated or stopper.monitor.startswith(f"{phase}/")
             if fresh and self._logs(phase, stopper.monitor):
+                if stopper.strict and stopper.monitor not in trainer.callback_metrics:
+                    logged = ", ".join(trainer.callback_metrics)
+                    raise InputError(f"EarlyStopping monitors {stopper.monitor}, but {phase} logs {logged}")
                 stopper.on_validation_end(trainer, module)  # it checks in one of the two
                 stopper.on_train_epoch_end(trainer, module)
         stopping, trainer.should_stop = trainer.should_stop, stopping
@@ -65,7 +81,9 @@ class Monitors:
 
     def _logs(self, phase: str, monitor: str) -> bool:
         prefix, _, name = monitor.partition("/")
-        if prefix == "val" and "@" in name:
+        if prefix == "val" and (
+            "@" in name or f"{name}@0.5" in self.schedule.trainer.evaluation.score_names(True)
+        ):
             return name in self.schedule.trainer.evaluation.score_names(
                 self.schedule.phases[phase].reads_captions
             )

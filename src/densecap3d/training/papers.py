@@ -1,5 +1,6 @@
 """The LightningModules of the published models."""
 
+from collections.abc import Callable
 from typing import Any
 
 from densecap3d.losses.captions import likelihood_loss
@@ -10,8 +11,9 @@ from densecap3d.models.bica import BiCAConfig
 from densecap3d.models.parts import DetectorOutput
 from densecap3d.models.spacap3d import SpaCap3D, SpaCap3DConfig
 from densecap3d.models.vote2cap_pp import Vote2CapPPConfig
-from densecap3d.objectives import BiCALoss, SetLoss, SpaCap3DLoss, Targets, Terms, VoteNetLoss
+from densecap3d.objectives import BiCALoss, DetectionLoss, SetLoss, SpaCap3DLoss, Targets, Terms, VoteNetLoss
 from densecap3d.structures.batch import Batch
+from densecap3d.structures.errors import InputError
 from densecap3d.training.module import CaptioningModule
 
 
@@ -33,7 +35,7 @@ class BiCAModule(CaptioningModule):
     ) -> None:
         super().__init__(**kwargs)
         self.config, self.loss = network, loss
-        self.detection_loss = self.detection_loss or SetLoss(loss)
+        self.detection_loss = _detection_loss(self.detection_loss, SetLoss, loss)
 
 
 class Vote2CapPPModule(CaptioningModule):
@@ -51,7 +53,7 @@ class Vote2CapPPModule(CaptioningModule):
     ) -> None:
         super().__init__(**kwargs)
         self.config, self.loss = network, loss
-        self.detection_loss = self.detection_loss or SetLoss(loss)
+        self.detection_loss = _detection_loss(self.detection_loss, SetLoss, loss)
 
 
 class SpaCap3DModule(CaptioningModule):
@@ -70,7 +72,7 @@ class SpaCap3DModule(CaptioningModule):
     ) -> None:
         super().__init__(**kwargs)
         self.config, self.loss = network, loss
-        self.detection_loss = self.detection_loss or VoteNetLoss(loss)
+        self.detection_loss = _detection_loss(self.detection_loss, VoteNetLoss, loss)
 
     def caption_losses(self, found: DetectorOutput, batch: Batch, targets: Targets) -> Terms:
         """The cross-entropy per slot of a caption and, from the same encoder pass, of the relations."""
@@ -86,3 +88,16 @@ class SpaCap3DModule(CaptioningModule):
         tokens = decoder.targets(batch.caption_words, decoder.length - 1)
         log_probs = decoder.log_probs(prompt, tokens[:, None])[:, 0]
         return terms | {"caption": likelihood_loss(log_probs, tokens, targets.counted, slots=decoder.length)}
+
+
+def _detection_loss(
+    given: DetectionLoss | None, own: Callable[[Any], DetectionLoss], loss: Any
+) -> DetectionLoss:
+    """The model's own with the weights in `loss`, or the handed-in one, unless it would overrule any."""
+    if given is None:
+        return own(loss)
+    for name, value in vars(loss).items():
+        changed = value != getattr(type(loss), name) and name not in ("caption", "relation")
+        if changed and given.weight(name) not in (None, value):
+            raise InputError(f"model.loss.{name} is not used: the handed-in detection_loss has its own")
+    return given

@@ -92,4 +92,22 @@ def make_optimizer(module: nn.Module, choice: OptimizerChoice) -> torch.optim.Op
     ]
     if choice == "muon":
         return Muon(groups, hidden_matrices(module))
-    return torch.optim.Adam(groups, fused=True) if isinstance(choice, str) else choice(groups)
+    optimizer = torch.optim.Adam(groups, fused=True) if isinstance(choice, str) else choice(groups)
+    optimizer.register_step_post_hook(_decay)
+    return optimizer
+
+
+def set_decay(group: dict[str, Any], rate: float, decoupled: bool) -> None:
+    """Set a group's weight decay. An optimiser that cannot decouple it leaves that to us."""
+    rate, able = rate * group["decays"], "decoupled_weight_decay" in group
+    group["weight_decay"], group["own_decay"] = (rate, 0) if able or not decoupled else (0, rate)
+    if able:
+        group["decoupled_weight_decay"] = decoupled
+
+
+@torch.no_grad()
+def _decay(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for value in group["params"] if group.get("own_decay") else ():
+            if value.grad is not None:
+                value.mul_(1 - group["lr"] * group["own_decay"])

@@ -14,6 +14,7 @@ from densecap3d.structures.errors import InputError
 from densecap3d.training import weights
 from densecap3d.training.callback import RunCallback, run_seed
 from densecap3d.training.module import CaptioningModule
+from densecap3d.training.resuming import ANEW
 
 
 def initial_weights(module: CaptioningModule) -> Checkpoint | None:
@@ -59,6 +60,8 @@ class Preparation(RunCallback):
         captions = [phase.reads_captions for phase in self.trainer.schedule.active.values()]
         if resumed:
             weights.restore(module, resumed, whole=True)
+            if any(captions) and module.vocabulary is None:
+                raise InputError(f"{resumed.path} is from a run that has no caption parts to train: {ANEW}")
             open_training_data(module, data, [*captions, *[True] * bool(module.vocabulary)], module.classes)
             self.trainer.record.check_resumed(resumed)
         else:
@@ -71,6 +74,7 @@ class Preparation(RunCallback):
             if not (
                 module.has_weights
                 and module.classes == data.classes
+                and module.objective_classes.keys() <= module.objectives.keys()
                 and known >= set(words.ids if words else ())
             ):
                 weights.start(module, words, data.classes, initial)
@@ -86,6 +90,7 @@ class Preparation(RunCallback):
         if not module.has_weights:
             raise InputError(f"{self.trainer.state.fn.value} needs weights: give --ckpt_path")  # type: ignore[union-attr]
         described = module.can_caption and not predicting
-        splits: Any = ["predict" if predicting else "val"]
+        blind = described and self.trainer.evaluation.blind_control  # which reads the training captions
+        splits: Any = ["predict"] if predicting else ["val", *["train"] * blind]
         needs = {"undescribed": not described, "described": described}
         self.data.open(module.predictor.inputs, splits, **needs, seed=run_seed(), classes=module.classes)

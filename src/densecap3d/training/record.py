@@ -22,7 +22,7 @@ from densecap3d.training.folder import IDENTITY, RunFolder, home_of
 from densecap3d.training.options import listed
 from densecap3d.training.schedule import Progress
 
-CONFIG_HEADER = "# densecap3d config, format 2\n"
+CONFIG_HEADER = "densecap3d config, format 2"
 DATA_PATHS = ("scans", "annotations", "cache", "multiview", "source")
 RECIPE_OPTIONS = (
     *("accumulate_grad_batches", "precision", "num_nodes", "sync_batchnorm", "deterministic", "benchmark"),
@@ -130,6 +130,7 @@ class Record(RunCallback):
         before = saved.get("settings") or info.run | {"model": info.settings}
         if self.module.init_from is None:  # it is not given again
             self.start = {name: before["model"].get(name, value) for name, value in self.start.items()}
+            self.config.get("model", {}).get("init_args", {}).update(self.start)
         if (saved.get("fingerprint") or self._first_fingerprint()) not in (None, self.data.fingerprint):
             raise InputError(
                 f"{checkpoint.path} is from a run on other scans, captions or classes than these. "
@@ -153,7 +154,7 @@ class Record(RunCallback):
             self.run_folder.write(IDENTITY, self.id + "\n")
             if self.config:
                 self.run_folder.write(
-                    "config.yaml", CONFIG_HEADER + yaml.safe_dump(self.config, sort_keys=False)
+                    "config.yaml", f"# {CONFIG_HEADER}\n" + yaml.safe_dump(self.config, sort_keys=False)
                 )
             rank_zero_info(f"This run is in {self.folder}")
             for logger in self.trainer.loggers if self.trainer.enable_autolog_hparams else ():

@@ -71,7 +71,9 @@ def changes(
     left, found = schedule.epochs_left(), {}
     for name in dict.fromkeys([*new, *old]):
         # Format 1 lacks the settings that came after it. Those that come and go belong to what can be added.
-        optional = matches(name, ("schedule.extra.*", "model.objectives.*", "*.optimizer*"))
+        optional = matches(
+            name, ("schedule.extra.*", "model.objectives.*", "model.detection_loss.*", "*.optimizer*")
+        )
         if old.get(name) == new.get(name) or not (optional or (name in old and name in new)):
             continue
         if reason := _refusal(name, schedule, left):
@@ -98,6 +100,13 @@ def _refusal(name: str, schedule: "Schedule", left: dict[str, int]) -> str | Non
             return f"The phase {phase} has begun with it"
         if begun and phase not in left and (setting != "epochs" or schedule.phase.epochs < progress.epoch):
             return f"The phase {phase} has run {progress.epoch} epochs, and has none left"
+        judged = progress.last.get("checkpoint", {})
+        if (
+            begun
+            and phase not in left
+            and (judged.get("phase"), judged.get("epoch")) != (phase, progress.epoch)
+        ):
+            return f"The phase {phase} must end with a validation, so it needs {progress.epoch + 1} epochs"
         return None
     objectives = {one for phase in left for one in schedule.phases[phase].objectives or ()}
     if section == "scst":

@@ -14,7 +14,7 @@ from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.training.best import BestWeights
 from densecap3d.training.callback import RunCallback, run_seed
 from densecap3d.training.monitors import Monitors
-from densecap3d.training.parameters import Freezer, check_optimizer, make_optimizer
+from densecap3d.training.parameters import Freezer, check_optimizer, make_optimizer, set_decay
 from densecap3d.training.phases import OptimizerChoice, Phase
 
 OWN_OBJECTIVES = {"detection", "caption", "scst"}
@@ -43,7 +43,7 @@ class Schedule(RunCallback):
         mle: Adds the caption loss, on the described scans.
         scst: Trains on the CIDEr reward.
         weight_decay: For all parameters but scalar gates.
-        decoupled: For adam: AdamW's decay, or else an L2 penalty.
+        decoupled: AdamW's decay with any optimiser, or else the optimiser's own, which is an L2 penalty.
         clip: The largest norm of the gradient; null for no limit.
         validate_every: Validate at the end of the first epoch past this many steps, and when a phase ends.
         optimizer: adam; muon, for the hidden matrices with Adam for the rest; or an optimiser's class.
@@ -189,9 +189,8 @@ class Schedule(RunCallback):
         before, after = (
             epochs * steps // self.validate_every for epochs in (progress.epoch, progress.epoch + 1)
         )
-        self.validates = (
-            after > before or self.epochs_left()[progress.phase] == 1 or bool(self.trainer.fast_dev_run)
-        )
+        may_be_last = self.epochs_left()[progress.phase] == 1 or self.monitors.may_stop()
+        self.validates = after > before or may_be_last or bool(self.trainer.fast_dev_run)
         trainer.check_val_every_n_epoch = 1 if self.validates else 2**31
 
     def on_train_batch_start(
@@ -258,10 +257,6 @@ class Schedule(RunCallback):
                 raise InputError(
                     "SCST needs a trained caption head: give the MLE phase epochs, or use --model.init_from"
                 )
-            if phase.reads_captions and module.vocabulary is None:
-                raise InputError(
-                    f"this run has no caption parts for {name}: start a new one with --model.init_from"
-                )
             self.freezer.check(phase.frozen or (), f"{setting}.frozen")
             reached = (
                 module.named_parameters()
@@ -296,9 +291,7 @@ class Schedule(RunCallback):
         self.freezer.freeze(self.phase.frozen or ())
         self.monitors.enter()
         for group in self.own_groups:
-            group["weight_decay"] = self.weight_decay * group["decays"]
-            if isinstance(self.phase.optimizer or self.optimizer, str):
-                group["decoupled_weight_decay"] = self.decoupled
+            set_decay(group, self.weight_decay, self.decoupled)
         if trainer.lr_scheduler_configs or not self.own_groups:
             rank_zero_info(
                 f"The rates of {self.entered} follow the module's configure_optimizers, not the schedule."

@@ -46,9 +46,7 @@ class StepMonitor(RunCallback):
             return
         # An epoch's first step, before which the schedule may have frozen parts or loaded other weights.
         self.parameters = [value for value in pl_module.parameters() if value.requires_grad]
-        norms = [
-            layer for layer in pl_module.modules() if isinstance(layer, nn.BatchNorm1d | nn.SyncBatchNorm)
-        ]
+        norms = [layer for layer in pl_module.modules() if hasattr(layer, "running_mean")]
         self.statistics = [value for norm in norms for value in norm.buffers() if value.is_floating_point()]
         self.sound = self._flat_statistics()
 

@@ -10,6 +10,7 @@ from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.formats.predictions import write_submission
 from densecap3d.formats.results import write_results
 from densecap3d.metrics import choose_cut
+from densecap3d.metrics.comparable import BOXES
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
@@ -62,8 +63,10 @@ class Submission(RunCallback):
         cut = self._choose_cut(scenes) if cut is None else cut
         if self.writes:
             write_submission(path, scenes, cut)
-            write_results(self.folder / "cut.json", {"objectness": cut, "checkpoint": self.module.origin})
-            rank_zero_info(f"The submission for {len(scenes)} scans is {path}")
+            boxes = given.kind if (given := self.trainer.evaluation.given) else "detected"
+            about = {"objectness": cut, "boxes": boxes, "checkpoint": self.module.origin}
+            write_results(self.folder / "cut.json", about)
+            rank_zero_info(f"The submission for {len(scenes)} scans, with {BOXES[boxes]}, is {path}")
 
     def _choose_cut(self, predicted: dict[str, Proposals]) -> float:
         validation = copy.copy(self.data)
