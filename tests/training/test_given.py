@@ -26,12 +26,8 @@ def trained(rooms, tmp_path_factory):
     """Each model's run. The box captioner's is long enough to name the objects."""
     runs = {}
     for model in MODELS:
-        folder, epochs = tmp_path_factory.mktemp(model), 25 if model == "boxes" else 2
-        flags = (
-            "--schedule.mle.lr=2e-2",
-            *["--model.network.encoder_layers=1", "--model.network.neighbors=4"] * (model == "boxes"),
-        )
-        runs[model] = run([*fit_args(model, rooms, folder, (0, epochs, 0)), *flags], folder)
+        folder, epochs = tmp_path_factory.mktemp(model), 60 if model == "boxes" else 2
+        runs[model] = run([*fit_args(model, rooms, folder, (0, epochs, 0)), "--schedule.mle.lr=2e-2"], folder)
     return {model: folder / "checkpoints/best-mle.ckpt" for model, folder in runs.items()}
 
 

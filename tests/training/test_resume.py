@@ -1,5 +1,6 @@
 """Real processes, killed and resumed, alone and in pairs."""
 
+import multiprocessing
 import shutil
 import signal
 
@@ -56,11 +57,13 @@ def test_sigterm_saves_a_checkpoint_that_resumes_anywhere(rooms, tmp_path):
 @pytest.mark.parametrize("way", ["SIGINT", "SIGUSR1", "SIGHUP", "a worker is killed"])
 def test_every_ordinary_way_of_stopping_saves_and_says_how_to_go_on(rooms, tmp_path, way, capsys, caplog):
     args = [*fit_args("bica", rooms, tmp_path, (3, 0, 0)), "--data.workers=1"]
+    earlier = set(multiprocessing.active_children())
     unbroken, number = run(args, tmp_path), getattr(signal, way, None)
     stop = sabotage("Kill", step=1, signal=int(number)) if number else sabotage("KillWorker")
     with pytest.raises(SystemExit) as stopped:
         run([*args, *stop], tmp_path)
     assert stopped.value.code == (128 + number if number else 2)
+    assert set(multiprocessing.active_children()) <= earlier
     advice = (caplog.text + capsys.readouterr().err).partition("Continue with: densecap3d ")[2].split()[:3]
     folder = run([*advice, "--trainer.accelerator=cpu"], tmp_path)
     assert folder.name == "run-002"

@@ -79,6 +79,7 @@ class ScanDataModule(LightningDataModule):
         self.epoch: Epoch | None = None
         self.vocabulary = Vocabulary()
         self._request: Request | None = None
+        self._loaders: dict[Split, PlanLoader] = {}
 
     def open(
         self,
@@ -111,7 +112,7 @@ class ScanDataModule(LightningDataModule):
         self._catalog: Catalog = open_catalog(request, cores() if self.workers is None else self.workers)
         self._request, self._inputs, self._scans = request, inputs, Scans(self._catalog)
         self._objects: dict[str, Objects] = {}
-        self._loaders: dict[Split, PlanLoader] = {}
+        self._loaders = {}
         captions = (tokens for group in self.references("train").values() for tokens in group)
         self.vocabulary = Vocabulary.from_captions([*filter(str.strip, tokens)] for tokens in captions)
         self.encode_with(self.vocabulary)
@@ -120,6 +121,13 @@ class ScanDataModule(LightningDataModule):
         """Have the training captions in this tokeniser's ids. With fixed shapes, they fill `length` slots."""
         self._tokenizer, self._length = tokenizer, length
         self._loaders.pop("train", None)
+
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
 
     @property
     def loader_failure(self) -> str | None:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
@@ -35,7 +36,8 @@ class PlanLoader:
         self.batches, self.plan = dataset, plan
         self.failure: str | None = None
         self.queue: list[list[Draw]] = []
-        self.workers = DataLoader(
+        self._new_workers = partial(
+            DataLoader,
             dataset,
             batch_size=None,
             sampler=self.queue,
@@ -45,6 +47,11 @@ class PlanLoader:
             pin_memory=pin_memory,
             generator=torch.Generator(),
         )
+        self.workers = self._new_workers()
+
+    def close(self) -> None:
+        """End the workers now. Left to the garbage collector, each would hold the process up for 5 s."""
+        self.workers = self._new_workers()
 
     def __len__(self) -> int:
         return len(self.plan())
