@@ -107,7 +107,7 @@ def _require_points(objects: Sequence[DescribedObject], prepared: Prepared) -> N
     boxes = zip(*_model_boxes(objects, prepared.frame), strict=True)
     gaps = np.array([(np.abs(xyz - center) - size / 2).max(1).min() for center, size in boxes])
     if (gaps > FAR).any():
-        worst = objects[gaps.argmax()]
+        worst = objects[int(gaps.argmax())]
         where = np.round(worst.center, 2).tolist()
         raise InputError(f"{scan.name}: the {worst.label} at {where} lies outside the scan. {advice}")
     if 2 * (empty := (gaps > 0).sum()) > max(len(objects), 2):
