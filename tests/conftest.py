@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from densecap3d.data.rooms.write import write_rooms
 def pytest_configure():
     torch.set_num_threads(1)  # the tests run in one process per core
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the libraries hold
 
 
 def pytest_runtest_setup(item):

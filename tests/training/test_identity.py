@@ -269,7 +269,12 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
     del accepted["schedule.scst.optimizer"]  # which cannot go with `decoupled: false`
     accepted["schedule.scst.objectives"] = ["scst", "caption"]  # or `scst.beams` would be refused
     accepted["schedule.order"] = [*accepted["schedule.order"], "more"]
-    main(resume(stopped, *(flag(name, value) for name, value in accepted.items())))
+    agreeing = {  # or `model.loss` would be refused
+        name.replace("model.loss.", "model.detection_loss.weights."): value
+        for name, value in accepted.items()
+        if name.startswith("model.loss.")
+    }
+    main(resume(stopped, *(flag(name, value) for name, value in (accepted | agreeing).items())))
     report = results(stopped)
     recorded = {name: change for name, (change,) in report["changes"].items()}
     for name, value in accepted.items():
@@ -312,6 +317,7 @@ def test_the_first_command_resumes_with_the_callbacks_that_it_adds(rooms, tmp_pa
         (["--ckpt=last.ckpt"], "--ckpt"),
         (["--ckpt_path="], "is empty"),
         (["--base=gpt2"], "--config"),
+        (["--model.init_captions=false"], "without model.init_from"),
         (["--model.loss.vote=30", "--model.detection_loss=densecap3d.objectives.SetLoss"], "model.loss.vote"),
     ],
 )

@@ -3,6 +3,7 @@
 import multiprocessing
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -55,9 +56,13 @@ def test_sigterm_saves_a_checkpoint_that_resumes_anywhere(rooms, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["SIGINT", "SIGUSR1", "SIGHUP", "a worker is killed"])
-def test_every_ordinary_way_of_stopping_saves_and_says_how_to_go_on(rooms, tmp_path, way, capsys, caplog):
+def test_every_ordinary_way_of_stopping_saves_and_says_how_to_go_on(
+    rooms, tmp_path, way, capsys, caplog, request
+):
     args = [*fit_args("bica", rooms, tmp_path, (3, 0, 0)), "--data.workers=1"]
     earlier = set(multiprocessing.active_children())
+    hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, hangup))
     unbroken, number = run(args, tmp_path), getattr(signal, way, None)
     stop = sabotage("Kill", step=1, signal=int(number)) if number else sabotage("KillWorker")
     with pytest.raises(SystemExit) as stopped:

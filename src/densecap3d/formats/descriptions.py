@@ -8,19 +8,17 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.tables import csv_cell
 from densecap3d.geometry.frame import CORNERS
+from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.errors import printable
 
-if TYPE_CHECKING:
-    from densecap3d.formats.tables import csv_cell
-from densecap3d.structures.detections import DescribedObject, Description
-
-Described = Mapping[Path, "Description"]
+Described = Mapping[Path, Description]
 """Each scan's file and description. No two of the scans have one name."""
 
 FORMAT_VERSION = 1
@@ -98,7 +96,7 @@ def _glb(described: Described) -> bytes:
     return struct.pack("<4sII", b"glTF", 2, 12 + len(body)) + body
 
 
-def _box_node(found: "DescribedObject") -> dict[str, Any]:
+def _box_node(found: DescribedObject) -> dict[str, Any]:
     corners = np.array(found.corners)
     columns = np.column_stack([[*(corners[[4, 2, 1]] - corners[0]), found.center], [0, 0, 0, 1]])
     return {

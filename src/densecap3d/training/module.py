@@ -90,6 +90,8 @@ class CaptioningModule(LightningModule):
         self.save_hyperparameters(ignore=["init_from", "init_captions"], logger=False)
         self.features, self.points = features, points
         require_positive(self, "points")
+        if init_from is None and not init_captions:
+            raise InputError("model.init_captions is not used without model.init_from")
         self.init_from, self.init_captions = init_from, init_captions
         self.parts, self.objective_classes = Parts(backbone, detector, captioner), objectives or {}
         self.detection_loss = detection_loss() if detection_loss else None
