@@ -89,10 +89,9 @@ def scales(model: Model, scans: Sequence[Scan], rng: np.random.Generator, count:
 def floor(model: Model, scans: Sequence[Scan], rng: np.random.Generator, count: int) -> None:
     """True objects and time for the scans one by one, and for `count` copies of them as one floor."""
     laid = list(_laid_out([scans[index] for index in rng.permutation(len(scans))] * count))
-    whole = Scan("floor", np.vstack([one.xyz for one in laid]), np.vstack([one.rgb for one in laid]))
-    truth = Objects(*map(np.concatenate, zip(*(vars(one.objects).values() for one in laid), strict=True)))
+    whole = _joined(laid)
     model.describe(_bare(laid[0]))  # compiles and loads what is needed
-    for name, jobs in (("one by one", laid[: len(scans)]), ("floor", [replace(whole, objects=truth)])):
+    for name, jobs in (("one by one", laid[: len(scans)]), ("floor", [whole])):
         start = time.process_time()
         found = [model.describe(_bare(scan)) for scan in jobs]
         seconds = time.process_time() - start
@@ -100,6 +99,39 @@ def floor(model: Model, scans: Sequence[Scan], rng: np.random.Generator, count: 
         print(f"{name}: {hits} true objects among {sum(map(len, found))} boxes, {seconds:.1f} s")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{len(whole.xyz):,} points, peak {peak:.2f} GiB")
+
+
+def storeys(model: Model, scans: Sequence[Scan], rng: np.random.Generator, count: int) -> None:
+    """True objects in `count` houses of 2 or 3 storeys of up to 4 rooms, and in each storey alone."""
+    totals = Counter[str]()
+    for _ in range(count):
+        rooms, height, stacked, apart = rng.choice([1, 2, 4]), 0.0, [], 0
+        for rows in rng.permutation(len(scans))[: 3 * rooms].reshape(3, -1)[: rng.integers(2, 4)]:
+            storey = _joined(list(_laid_out([scans[row] for row in rows])))
+            apart += _hits(model.describe(_bare(storey), up="z", scale=1), storey.objects)
+            stacked.append(_shifted(storey, np.array([0, 0, height])))
+            height += max(storey.xyz[:, 2].max(), 2.3) + rng.uniform(0.15, 0.5)
+        house = _joined(stacked)
+        totals["one by one"] += apart
+        totals["stated"] += _hits(stated := model.describe(_bare(house), up="z", scale=1), house.objects)
+        try:
+            found = model.describe(_bare(house))
+            totals["right" if found.scale == 1 and found.up @ stated.up > 0.98 else "silently wrong"] += 1
+        except InputError:
+            totals["asked"] += 1
+    print(dict(totals))
+
+
+def _joined(scans: Sequence[Scan]) -> Scan:
+    truth = Objects(*map(np.concatenate, zip(*(vars(one.objects).values() for one in scans), strict=True)))
+    xyz, rgb = np.vstack([one.xyz for one in scans]), np.vstack([one.rgb for one in scans])
+    return Scan("joined", xyz, rgb, objects=truth)
+
+
+def _shifted(scan: Scan, shift: np.ndarray) -> Scan:
+    return replace(
+        scan, xyz=scan.xyz + shift, objects=replace(scan.objects, center=scan.objects.center + shift)
+    )
 
 
 def _bare(scan: Scan) -> Scan:
@@ -139,10 +171,7 @@ def _laid_out(scans: Sequence[Scan]) -> Iterator[Scan]:
         low, high = np.quantile(scan.xyz, [0.005, 0.995], axis=0)
         if x > 4.5 * len(scans) ** 0.5:
             x, y, depth = 0.0, y + depth + 0.2, 0.0
-        shift = np.array([x, y, 0]) - low
-        yield replace(
-            scan, xyz=scan.xyz + shift, objects=replace(scan.objects, center=scan.objects.center + shift)
-        )
+        yield _shifted(scan, np.array([x, y, 0]) - low)
         x, depth = x + high[0] - low[0] + 0.2, max(depth, high[1] - low[1])
 
 
@@ -170,7 +199,7 @@ def _hits(
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (objects, rooms, crops, scales, floor)}
+    jobs = {job.__name__: job for job in (objects, rooms, crops, scales, floor, storeys)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("scans", type=Path, nargs="+")

@@ -40,3 +40,11 @@ def flat(side):
     """The points of `side` x `side` such rooms, wall to wall, and the (K, 3) centres of their furniture."""
     shifts = np.array([(5.1 * x, 4.1 * y, 0) for x in range(side) for y in range(side)])[:, None]
     return (furnished_room().xyz + shifts).reshape(-1, 3), (CENTERS + shifts).reshape(-1, 3)
+
+
+def house(storeys, height, slab):
+    """The points of such rooms with ceilings, one above the other, and the centres of their furniture."""
+    ceiling = np.random.default_rng(0).uniform((-2.5, -2, height), (2.5, 2, height), (8000, 3))
+    room = np.vstack([furnished_room(height=height, points=40_000).xyz, ceiling])
+    shifts = np.array([(0, 0, (height + slab) * storey) for storey in range(storeys)])[:, None]
+    return (room + shifts).reshape(-1, 3), (CENTERS + shifts).reshape(-1, 3)

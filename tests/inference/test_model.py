@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 from tests.formats.exports import KINDS, Y_UP, export, turn
-from tests.geometry.rooms import CENTERS, flat, furnished_room
+from tests.geometry.rooms import CENTERS, flat, furnished_room, house
 from tests.golden import golden_batch, read_json
 from tests.inference.detectors import read_room, save_detector
 from tests.viz.samples import untrained
@@ -202,6 +202,11 @@ def test_a_room_without_a_unit_gives_its_furniture_on_request(shapes_only):
 def test_a_flat_gives_the_furniture_of_all_its_rooms(shapes_only):
     xyz, centers = flat(3)
     assert_found(shapes_only.describe(Scan("flat", xyz)), centers)
+
+
+def test_a_house_gives_the_furniture_of_all_its_storeys(shapes_only):
+    xyz, centers = house(2, 2.5, 0.3)
+    assert_found(shapes_only.describe(Scan("house", xyz)), centers)
 
 
 def test_a_real_room_is_found_in_any_pose(real_data, shapes_only):

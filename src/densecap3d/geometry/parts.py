@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from densecap3d.geometry.frame import Frame
+from densecap3d.geometry.storeys import storeys
 from densecap3d.geometry.thinning import bounds, even_rows, near_rows, usable_rows, voxel_rows
 from densecap3d.structures.scan import Scan
 
@@ -28,12 +29,13 @@ class Part:
 
     origin: np.ndarray = field(default_factory=lambda: np.zeros(3))  # (3,) the middle of its floor
     core: np.ndarray = field(default_factory=EVERYWHERE.copy)  # (2, 2) low and high x, y without the overlap
+    storey: tuple[float, float] = (-np.inf, np.inf)  # low and high z
 
     def holds(self, xyz: np.ndarray, margin: float) -> np.ndarray:
-        """Which of the (N, 3) positions lie in the core, or at most `margin` outside it."""
+        """Which of the (N, 3) positions lie on the storey, and in the core or at most `margin` outside it."""
         (left, front), (right, back) = self.core + np.array([[-margin], [margin]])
-        x, y, _ = xyz.T
-        return (x >= left) & (x < right) & (y >= front) & (y < back)
+        (x, y, z), (low, high) = xyz.T, self.storey
+        return (x >= left) & (x < right) & (y >= front) & (y < back) & (z >= low) & (z < high)
 
 
 def settle(scan: Scan, frame: Frame) -> tuple[Scan, Frame]:
@@ -45,7 +47,7 @@ def settle(scan: Scan, frame: Frame) -> tuple[Scan, Frame]:
     xyz = frame.to_model(scan.xyz[rows])
     even = even_rows(xyz, SPACING, 0.5)
     rows, xyz = rows[even], xyz[even]
-    middle = _floor_middle(xyz)
+    middle = floor_middle(xyz)
     room = select(scan, rows, xyz - middle)
     normals = None if room.normals is None else room.normals @ frame.axes.T
     return replace(room, normals=normals), replace(frame, origin=frame.to_file(middle))
@@ -53,13 +55,15 @@ def settle(scan: Scan, frame: Frame) -> tuple[Scan, Frame]:
 
 def split(room: Scan) -> Iterator[tuple[Part, Scan]]:
     """The overlapping parts of a settled scan, each with its points about its own origin. A room is one."""
-    voxels = room.xyz[voxel_rows(room.xyz, VOXEL), :2]
-    if len(voxels) <= ROOM:
-        yield Part(), room
-        return
-    for core, rows in _cut(room.xyz, np.arange(len(room.xyz)), voxels, EVERYWHERE):
-        origin = _floor_middle(room.xyz[rows])
-        yield Part(origin, core), select(room, rows, room.xyz[rows] - origin)
+    for storey, own in storeys(room.xyz).items():
+        voxels = room.xyz[own[voxel_rows(room.xyz[own], VOXEL)], :2]
+        if len(voxels) <= ROOM and len(own) == len(room.xyz):
+            yield Part(), room
+            return
+        cores = _cut(room.xyz, own, voxels, EVERYWHERE) if len(voxels) > ROOM else [(EVERYWHERE, own)]
+        for core, rows in cores:
+            origin = floor_middle(room.xyz[rows])
+            yield Part(origin, core, storey), select(room, rows, room.xyz[rows] - origin)
 
 
 def select(scan: Scan, rows: np.ndarray, xyz: np.ndarray) -> Scan:
@@ -87,6 +91,7 @@ def _cut(
         yield from _cut(xyz, rows[near], voxels[own], half)
 
 
-def _floor_middle(xyz: np.ndarray) -> np.ndarray:
+def floor_middle(xyz: np.ndarray) -> np.ndarray:
+    """(3,) the middle of the floor under (N, 3) points."""
     low, high = bounds(xyz)
     return np.array([*(low + high)[:2] / 2, low[2]])

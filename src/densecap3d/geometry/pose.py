@@ -12,9 +12,10 @@ from typing import Literal
 import numpy as np
 from scipy.special import softmax
 
-from densecap3d.geometry.cues import SAME, Patches, size_odds, usual_scale
+from densecap3d.geometry.cues import SAME, USUAL_HEIGHTS, Patches, size_odds, usual_scale
 from densecap3d.geometry.frame import UPRIGHT, Frame
-from densecap3d.geometry.parts import select, settle
+from densecap3d.geometry.parts import floor_middle, select, settle
+from densecap3d.geometry.storeys import storeys
 from densecap3d.geometry.thinning import usable_rows
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Scan
@@ -113,8 +114,17 @@ def _shortlist(patches: Patches, up: str | None, scale: Scale, declared: np.ndar
     if declared is not None:  # shape alone never outvotes the format
         lag = max(guess.odds for guess in near + others) - max(guess.odds for guess in near)
         near = [replace(guess, odds=guess.odds + max(lag, COMMON_UP)) for guess in near]
-    guesses = sorted(near + others, key=lambda guess: -guess.odds)[:MOST_LOOKS]
-    return [guess for guess in guesses if guesses[0].odds - guess.odds < RUNNING]
+    guesses = sorted(near + others, key=lambda guess: -guess.odds)
+    running = [guess for guess in guesses[:MOST_LOOKS] if guesses[0].odds - guess.odds < RUNNING]
+    # The cues are those of rooms, so they would miss a house that stands as expected.
+    return running + [
+        one for one in guesses[len(running) :] if one.expected and _is_house(patches, one.frame)
+    ]
+
+
+def _is_house(patches: Patches, frame: Frame) -> bool:
+    """Whether the scan has the height of two to ten storeys in this frame."""
+    return 2 <= patches.stand(frame)[1][0] / USUAL_HEIGHTS[0] <= 10
 
 
 def _level_frames(patches: Patches, expected: np.ndarray, *, stated: bool) -> list[Frame]:
@@ -154,11 +164,13 @@ def _guesses(patches: Patches, frame: Frame, scale: Scale, cosine: float) -> lis
 
 
 def _middle_room(scan: Scan, patches: Patches, frame: Frame) -> Scan:
-    """What lies within 4 m of the scan's middle along each axis of `frame`, as the model would see it."""
+    """The fullest storey within 4 m of the scan's middle along x and y, as the model would see it."""
     middle = patches.xyz[np.linalg.norm(patches.xyz - frame.origin, axis=1).argmin()]
     rows = usable_rows(scan.xyz, 2 * 10**6)
-    rows = rows[np.abs(replace(frame, origin=middle).to_model(scan.xyz[rows])).max(1) < 4]
-    return settle(select(scan, rows, scan.xyz[rows]), frame)[0]
+    rows = rows[np.abs(replace(frame, origin=middle).to_model(scan.xyz[rows])[:, :2]).max(1) < 4]
+    room = settle(select(scan, rows, scan.xyz[rows]), frame)[0]
+    rows = max(storeys(room.xyz).values(), key=len)
+    return select(room, rows, room.xyz[rows] - floor_middle(room.xyz[rows]))
 
 
 def _detector_odds(probability: np.ndarray) -> float:
