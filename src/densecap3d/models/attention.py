@@ -134,7 +134,9 @@ class Block(nn.Module):
         normed = self.self_norm(x)
         queries = placed(normed)
         own = self.self_attention.project_kv(queries, normed)
-        x = x + self.dropout(self.self_attention(queries, kv_cache(own) if kv_cache else own, mask, records))
+        if kv_cache is not None:
+            own = kv_cache(own)
+        x = x + self.dropout(self.self_attention(queries, own, mask, records))
         if memory is not None:
             x = x + self.dropout(self.cross_attention(placed(self.cross_norm(x)), memory))
         hidden = self.hidden_dropout(self.activation(self.expand(self.feed_norm(x))))

@@ -18,7 +18,6 @@ from densecap3d.models.network import Architecture, Network
 from densecap3d.models.parts import Detector, DetectorOutput, Parts
 from densecap3d.models.pointnet import Cloud, SetAbstraction
 from densecap3d.models.surroundings import ObjectTokens, TokenDetails, nearest_tokens, repeats
-from densecap3d.structures.detections import Detections
 from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Grouping
 
@@ -166,7 +165,10 @@ class BoxTokens(nn.Module):
 
     def forward(self, found: DetectorOutput, scene: Tensor, proposal: Tensor) -> Cloud:
         """(C, local_boxes, width) tokens, the object's own first."""
-        boxes = Detections(*(values.detach() for values in vars(found.detections).values()))
+        names = "center", "size", "objectness", "class_prob"
+        boxes = replace(
+            found.detections, **{name: getattr(found.detections, name).detach() for name in names}
+        )
         boxes = replace(boxes, foreground=boxes.foreground & ~repeats(boxes))
         return self.neighbors(self.encoder(found.scene.points, boxes), scene, proposal)
 
