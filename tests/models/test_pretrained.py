@@ -62,6 +62,17 @@ def test_the_search_finds_what_teacher_forcing_scores(tmp_path, kind):
     assert captioner.tokenizer.decode([*captioner.tokenizer.encode(words), EOS, 9]) == " ".join(words)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_search_reads_each_word_once(tmp_path, kind):
+    captioner, lengths = PretrainedCaptioner(8, 0, str(save_language_model(tmp_path, kind)), length=5), []
+    captioner.setup(Vocabulary(), None)
+    captioner.language_model.register_forward_pre_hook(
+        lambda _, args, kwargs: lengths.append(kwargs["inputs_embeds"].shape[1]), with_kwargs=True
+    )
+    search(captioner.eval(), Prompt(torch.randn(3, 1, 8), torch.randn(3, 4, 8)), 3, 3)
+    assert lengths == [9, 1, 1, 1, 1]
+
+
 @pytest.mark.parametrize("tune", [False, True])
 def test_it_trains_through_all_phases_and_its_checkpoint_needs_nothing_else(rooms, tmp_path, tune):
     folder = save_language_model(tmp_path / "private" / "tiny-lm", "gpt2")

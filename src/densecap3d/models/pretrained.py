@@ -20,6 +20,8 @@ from densecap3d.text.vocabulary import EOS, PAD, SPECIALS, Vocabulary
 
 SHIFT = len(SPECIALS)
 """Our ids are the language model's plus this, after our own markers."""
+CACHE_KEYWORDS = ("cache", "past_key_values")
+"""What newer and older releases of `transformers` call a model's cache."""
 
 
 class PieceTokenizer:
@@ -142,7 +144,7 @@ class PretrainedCaptioner(Captioner):
             [prefix.repeat_interleave(captions.shape[1], 0).float(), self.embed(words[:, :-1])], 1
         )
         logits = self.language_model(
-            inputs_embeds=inputs, use_cache=False, logits_to_keep=words.shape[1]
+            inputs_embeds=inputs, use_cache=False, logits_to_keep=_last(words.shape[1], inputs)
         ).logits
         pieces = torch.where(words >= SHIFT, words - SHIFT, self.end)
         losses = F.cross_entropy(
@@ -154,13 +156,19 @@ class PretrainedCaptioner(Captioner):
         return _PretrainedDecoding(self, self.embed_prompt(prompt).float(), count)
 
 
+def _last(count: int, inputs: Tensor) -> Tensor:
+    """The last positions by index. A slice is not contiguous, so a frozen head would take it row by row."""
+    return torch.arange(-count, 0, device=inputs.device)
+
+
 class _PretrainedDecoding(Decoding):
     """Uses the model's own cache, or runs whole captions again if it has none that can be reordered."""
 
     def __init__(self, captioner: PretrainedCaptioner, prefix: Tensor, count: int) -> None:
         self.captioner, self.count, self.inputs = captioner, count, prefix
         self.cache: Any = None
-        self.caches = "past_key_values" in inspect.signature(captioner.language_model.forward).parameters
+        arguments = inspect.signature(captioner.language_model.forward).parameters
+        self.keyword = next((name for name in CACHE_KEYWORDS if name in arguments), "")
         self._run(prefix)
         self._reorder(torch.arange(len(prefix), device=prefix.device).repeat_interleave(count))
         self.log_probs = self.log_probs.expand(-1, count, -1)
@@ -179,11 +187,11 @@ class _PretrainedDecoding(Decoding):
         self.log_probs = self.log_probs[objects]
 
     def _run(self, inputs: Tensor) -> None:
-        cache = {} if self.cache is None else {"past_key_values": self.cache}
+        cache = {} if self.cache is None else {self.keyword: self.cache}
         output = self.captioner.language_model(
-            inputs_embeds=inputs, use_cache=self.caches, logits_to_keep=1, **cache
+            inputs_embeds=inputs, use_cache=bool(self.keyword), logits_to_keep=_last(1, inputs), **cache
         )
-        self.cache = output.past_key_values if self.caches else None
+        self.cache = output.get(self.keyword)
         self.log_probs = self.captioner.word_log_probs(output.logits[:, -1:])
 
     def _reorder(self, rows: Tensor) -> None:
