@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -13,6 +14,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import move_data_to_device
 from tests.tiny import built_with_batch, fit, fit_args, launch, results, tiny_module, weights
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from densecap3d.models.search import advance
 from densecap3d.objectives import SelfCritical
@@ -141,7 +143,9 @@ def test_the_compiled_step_gives_the_losses_gradients_and_captions_of_the_eager_
     whole, broken = (
         torch.compile(module.losses, backend=backend, dynamic=False, fullgraph=one) for one in (True, False)
     )
-    found = [outcome(module, broken if name == "scst" else whole, batch, PHASES[name]) for name in PHASES]
+    # Inductor's fused attention on a CPU has no backward pass in float64.
+    with sdpa_kernel(SDPBackend.MATH) if backend == "inductor" else nullcontext():
+        found = [outcome(module, broken if name == "scst" else whole, batch, PHASES[name]) for name in PHASES]
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
     assert torch.equal(*written)
 
