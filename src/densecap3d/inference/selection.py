@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from densecap3d.geometry.frame import Frame
 from densecap3d.geometry.parts import Part
-from densecap3d.ops.boxes import box_iou
-from densecap3d.ops.suppression import MAX_IOU
+from densecap3d.ops.merging import drop_repeats, merge_overlaps
 from densecap3d.structures.detections import DescribedObject, Proposals
 from densecap3d.structures.errors import InputError
 
 SHARE_OF_BEST = 0.93
 """The lowest score that is shown by default, relative to the scan's best, so that it suits any detector."""
-REPEAT_IOU = 0.15
-"""A box that overlaps a better one by more repeats it, whatever their classes."""
 SEAM = 0.25
 """Metres past its core in which a part still reports, so that no object falls between two parts."""
 
@@ -34,9 +30,8 @@ def select_objects(
     )
     if min_score is None:
         min_score = SHARE_OF_BEST * float(score.where(kept, 0).max())
-    rows = (kept & (score >= min_score)).nonzero()[:, 0]
     shown = torch.zeros_like(kept)
-    shown[_unrepeated(center, size, rows[score[rows].argsort(descending=True, stable=True)])] = True
+    shown[drop_repeats(center, size, score, kept & (score >= min_score))] = True
     return [replace(scene, kept=own) for scene, own in zip(scenes, shown.chunk(len(scenes)), strict=True)]
 
 
@@ -64,27 +59,12 @@ def described_objects(scene: Proposals, frame: Frame, classes: Sequence[str]) ->
 def _placed(scene: Proposals, part: Part, foreground: bool) -> Proposals:
     """Replace each surviving box by the mean of all that overlap it, and keep those in the part's core."""
     rows = scene.kept if foreground else scene.ranked
-    values = torch.cat([scene.center, scene.size, scene.class_prob], 1).float()
-    iou = box_iou(scene.center[rows, None], scene.size[rows, None], scene.center, scene.size)
-    votes = ((iou > MAX_IOU) | torch.eye(len(rows), dtype=torch.bool)[rows]) * scene.objectness.nan_to_num()
-    values[rows] = votes / votes.sum(1, keepdim=True) @ values.nan_to_num()
+    scene = merge_overlaps(scene)
     origin = torch.from_numpy(part.origin).float()
-    center = values[:, :3] + origin
+    center = scene.center + origin
     return replace(
         scene,
         center=center,
-        size=values[:, 3:6],
-        class_prob=values[:, 6:],
         query_xyz=scene.query_xyz + origin,
         kept=rows & torch.from_numpy(part.holds(center.numpy(), SEAM)),
     )
-
-
-def _unrepeated(center: Tensor, size: Tensor, rows: Tensor) -> list[int]:
-    """Those of the rows, given best first, that repeat no earlier survivor. Needs no K x K matrix."""
-    survivors = []
-    while len(rows):
-        survivors.append(int(rows[0]))
-        best, rows = rows[0], rows[1:]
-        rows = rows[box_iou(center[best], size[best], center[rows], size[rows]) <= REPEAT_IOU]
-    return survivors

@@ -1,19 +1,68 @@
-"""The objectness under which a box costs more F1 on the online benchmark than it earns."""
+"""The objectness under which a box costs more F1 than it earns, for `describe` and for the benchmark."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from densecap3d.metrics import benchmark
 from densecap3d.metrics.corpus import Corpus
 from densecap3d.metrics.evaluator import Evaluator, with_markers
 from densecap3d.metrics.matching import box_rows, described_rows
+from densecap3d.ops.boxes import box_iou
+from densecap3d.ops.merging import drop_repeats, merge_overlaps
+from densecap3d.ops.suppression import MIN_OBJECTNESS
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects, References
 
 THRESHOLD = 0.5
+"""The IoU from which the benchmark scores a box's caption."""
+FOUND_IOU = 0.25
+"""The IoU above which a box that `describe` shows has found an object."""
+
+
+class JudgedBoxes(NamedTuple):
+    """The S boxes that `describe` would show of one scene without a cut, best first."""
+
+    objectness: np.ndarray  # (S,)
+    true: np.ndarray  # (S,) bool: the box finds an object that no better box has found
+    objects: int  # how many true objects the scene has
+
+
+def judge_boxes(proposals: Proposals, objects: Objects) -> JudgedBoxes:
+    """All that `detection_cut` needs of one scene. Classes and captions play no part."""
+    merged = merge_overlaps(proposals)
+    shown = drop_repeats(merged.center, merged.size, merged.objectness, merged.ranked)
+    boxes = torch.from_numpy(box_rows(merged))[shown, None]  # (S, 1, 6)
+    true_boxes = torch.from_numpy(box_rows(objects))  # (K, 6)
+    iou = box_iou(*boxes.split(3, -1), *true_boxes.split(3, -1)).numpy()  # (S, K)
+    true = np.zeros(len(shown), bool)
+    for index, overlaps in enumerate(iou):
+        if overlaps.max(initial=0) > FOUND_IOU:
+            true[index] = True
+            iou[:, overlaps.argmax()] = 0
+    return JudgedBoxes(merged.objectness[shown].double().numpy(), true, len(objects))
+
+
+def detection_cut(scenes: Sequence[JudgedBoxes]) -> float | None:
+    """The lowest score to show that gives these scenes the best F1, or None if no box is true.
+
+    The cut lies halfway between the last box that it shows and the first that it hides.
+    """
+    if not any(scene.true.any() for scene in scenes):
+        return None
+    objectness = np.concatenate([scene.objectness for scene in scenes])
+    true = np.concatenate([scene.true for scene in scenes])
+    order = np.argsort(-objectness, kind="stable")
+    last_shown = objectness[order]
+    first_hidden = np.append(last_shown[1:], MIN_OBJECTNESS)
+    objects = sum(scene.objects for scene in scenes)
+    f1 = benchmark.f1(true[order].cumsum(), objects, np.arange(1, len(order) + 1))
+    f1[last_shown == first_hidden] = 0  # no cut parts equal scores
+    best = f1.argmax()
+    return float(last_shown[best] + first_hidden[best]) / 2
 
 
 class Cut(NamedTuple):
