@@ -12,13 +12,13 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from densecap3d.checkpoints.migrations import KEY, from_version_1
+from densecap3d.checkpoints.migrations import KEY, MIGRATIONS
 from densecap3d.checkpoints.settings import NotImported
 from densecap3d.formats.tensors import load_tensors
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class ModelInfo:
     captioner: dict[str, str] = field(default_factory=dict)  # what it exported
     classes: list[str] = field(default_factory=lambda: list(CLASSES))
     generated: bool = False  # whether all the rooms that they were trained on are generated
+    cut: float | None = None  # the objectness cut that their validation chose, if they had one
     origin: dict[str, Any] = field(default_factory=dict)  # how these weights were chosen
     run_id: str | None = None
     run: dict[str, Any] = field(default_factory=dict)  # the other sections of the run's config
@@ -67,8 +68,8 @@ class Checkpoint:
                 "upgrade densecap3d"
             )
         try:
-            if version == 1:
-                from_version_1(content)
+            for migrate in MIGRATIONS[version - 1 :]:
+                migrate(content)
             info = ModelInfo(**content[KEY])
         except (TypeError, KeyError, AttributeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
@@ -77,6 +78,8 @@ class Checkpoint:
         )
         if not sections or not all(isinstance(value, Tensor) for value in content["state_dict"].values()):
             raise InputError(f"{path} is damaged: its settings or weights are of the wrong type")
+        if info.cut is not None and not (isinstance(info.cut, int | float) and 0 <= info.cut <= 1):
+            raise InputError(f"{path} is damaged: its cut is {info.cut!r:.20}, and not between 0 and 1")
         return cls(path, info, content)
 
     def weights(self, prefix: str = "") -> dict[str, Tensor]:

@@ -34,6 +34,14 @@ def from_version_1(content: dict[str, Any]) -> None:
         progress["ended"] = {name: phases[name]["epochs"] for name in done}
 
 
+def from_version_2(content: dict[str, Any]) -> None:
+    """In place. Version 3 adds entries that are unknown for earlier weights, and so keep their defaults."""
+    content[KEY]["format_version"] = 3
+
+
+MIGRATIONS = (from_version_1, from_version_2)
+
+
 def _with_backbone(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     rules = {}
     if {

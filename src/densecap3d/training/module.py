@@ -102,6 +102,7 @@ class CaptioningModule(LightningModule):
         self.has_weights = False  # loaded or trained ones
         self.can_caption = False
         self.generated = False  # whether they have seen only generated rooms
+        self.cut: float | None = None  # the objectness cut that their latest validation chose
         self.origin: dict[str, Any] = {}  # the checkpoint that they were loaded from, and how it was chosen
 
     # What a subclass may override.

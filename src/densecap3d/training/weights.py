@@ -44,6 +44,7 @@ def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
         captioner=module.network.decoder.export() if vocabulary else {},
         classes=list(module.classes),
         generated=module.generated,
+        cut=module.cut,
     )
 
 
@@ -90,6 +91,7 @@ def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) 
             if name not in ("network", "objectives"):
                 checkpoint.load_into(part, f"{name}.")
     module.has_weights, module.can_caption, module.generated = True, info.captions, info.generated
+    module.cut = info.cut
     module.origin = {"file": str(checkpoint.path)} | info.origin
 
 
