@@ -29,6 +29,19 @@ def test_the_table_is_read_as_it_was_written(tmp_path, seed):
         assert list(read) == [pytest.approx(value, abs=1e-4) for value in written]
 
 
+def test_a_table_of_version_1_is_read_whole(tmp_path):
+    (tmp_path / "old.csv").write_text(
+        "seed,scene_id,object_id,class,size_group,outcome,iou,caption,references,cider@0.5,"
+        "true_x,true_y,true_z,true_dx,true_dy,true_dz,box_x,box_y,box_z,box_dx,box_dy,box_dz,"
+        "box_class,objectness,predictions,format_version\n"
+        "0,hall,4,chair,small,missed,0.5,,a chair,1.5,0,0,0,1,1,1,0,0,0,1,1,2,sofa,0.9,7,1\n"
+    )
+    true_box, box = [0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 2]
+    scored = 0, "hall", 4, "missed", None, ["a chair"], {"cider@0.5": 1.5}
+    expected = ObjectEvidence(*scored, "chair", "small", true_box, box, 0.5, "sofa", 0.9, 7)
+    assert list(read_evidence(tmp_path / "old.csv")) == [expected]
+
+
 def test_text_stays_text_in_a_spreadsheet(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -50,8 +63,8 @@ def test_control_characters_are_spelt_out(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (",1\n", ",2\n", "line 3.*format is '2'"),
-        (",1\n", "\n", "fewer cells"),
+        (",2\n", ",3\n", "line 3.*format is '3'"),
+        (",2\n", "\n", "fewer cells"),
         ("1.5", "many", "many"),
         ('"outcome"', '"other"', "no column 'outcome'"),
         (",", ";", "line 1"),

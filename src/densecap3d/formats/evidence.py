@@ -13,7 +13,8 @@ from densecap3d.formats.tables import csv_cell, csv_text
 from densecap3d.formats.textfiles import read_text
 from densecap3d.structures.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1, which is read too, lacks the column `box_object_id`."""
 ENDING = ".evidence.csv"
 MISSED, BADLY_BOXED, FOUND = "missed", "badly_boxed", "found"
 TRUE_BOX, BOX = ([f"{box}_{axis}" for axis in ("x", "y", "z", "dx", "dy", "dz")] for box in ("true", "box"))
@@ -38,6 +39,7 @@ class ObjectEvidence(NamedTuple):
     box_label: str | None = None
     objectness: float | None = None
     predictions: int | None = None  # how many boxes were predicted in the scene
+    box_object_id: int | None = None  # the true object that the protocol assigned `box` to, if any
 
 
 def evidence_path(results: Path) -> Path:
@@ -50,7 +52,8 @@ def write_evidence(path: Path, evidence: Sequence[ObjectEvidence]) -> None:
     names = list(dict.fromkeys(name for row in evidence for name in row.scores))
     header = [
         *("seed", "scene_id", "object_id", "class", "size_group", "outcome", "iou", "caption", "references"),
-        *(*names, *TRUE_BOX, *BOX, "box_class", "objectness", "predictions", "format_version"),
+        *(*names, *TRUE_BOX, *BOX, "box_class", "objectness", "box_object_id"),
+        *("predictions", "format_version"),
     ]
     rows = [
         [
@@ -59,7 +62,8 @@ def write_evidence(path: Path, evidence: Sequence[ObjectEvidence]) -> None:
             *_rounded(map(row.scores.get, names)),
             *_rounded(row.true_box or [None] * 6),
             *_rounded(row.box or [None] * 6),
-            *(csv_cell(row.box_label or ""), *_rounded([row.objectness]), row.predictions, FORMAT_VERSION),
+            *(csv_cell(row.box_label or ""), *_rounded([row.objectness]), row.box_object_id),
+            *(row.predictions, FORMAT_VERSION),
         ]
         for row in evidence
     ]
@@ -91,8 +95,8 @@ def _rounded(values: Iterable[float | None]) -> list[float | None]:
 def _parse(row: dict[str, Any], names: list[str]) -> ObjectEvidence:
     if None in row or None in row.values():
         raise ValueError("the row has more or fewer cells than the header")
-    if row["format_version"] != str(FORMAT_VERSION):
-        raise ValueError(f"its format is {row['format_version']!r:.20}, and we read {FORMAT_VERSION}")
+    if row["format_version"] not in ("1", str(FORMAT_VERSION)):
+        raise ValueError(f"its format is {row['format_version']!r:.20}, and we read up to {FORMAT_VERSION}")
     if row["outcome"] not in (MISSED, BADLY_BOXED, FOUND):
         raise ValueError(f"{row['outcome']!r:.20} is no outcome")
 
@@ -123,4 +127,5 @@ def _parse(row: dict[str, Any], names: list[str]) -> ObjectEvidence:
         box_label=text("box_class") or None,
         objectness=number("objectness") if row["objectness"] else None,
         predictions=int(row["predictions"]) if row["predictions"] else None,
+        box_object_id=int(row["box_object_id"]) if row.get("box_object_id") else None,
     )
