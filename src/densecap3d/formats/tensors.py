@@ -10,6 +10,7 @@ import torch
 
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.formats.limits import MAX_CHECKPOINT_BYTES, check_count, check_size
+from densecap3d.formats.old_tensors import MAGIC, load_old_tensors
 from densecap3d.structures.errors import InputError
 
 
@@ -17,7 +18,11 @@ def load_tensors(path: Path) -> Any:
     """The content of a PyTorch file, on the CPU."""
     check_size(path, MAX_CHECKPOINT_BYTES)
     with path.open("rb") as file:
+        is_old = file.read(len(MAGIC)) == MAGIC
+        file.seek(0)
         try:
+            if is_old:
+                return load_old_tensors(file.read())
             check_archive(path)
             return torch.load(file, map_location="cpu", weights_only=True)
         except InputError:
@@ -37,7 +42,9 @@ def check_archive(path: Path) -> None:
         return
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-        check_count(path, sum(one.file_size for one in members), MAX_CHECKPOINT_BYTES, "bytes when unpacked")
+        # PyTorch does not compress, and weights hardly shrink if something else does.
+        limit = min(MAX_CHECKPOINT_BYTES, 2**26 + 10 * path.stat().st_size)
+        check_count(path, sum(one.file_size for one in members), limit, "bytes when unpacked")
         # PyTorch reads nothing from a member that one flipped bit has marked as a folder.
         if member := archive.testzip() or next((m.filename for m in members if m.external_attr & 0x10), None):
             raise InputError(f"{path} is damaged: {member} fails its checksum. Copy or download it again")
