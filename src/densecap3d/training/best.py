@@ -15,6 +15,7 @@ class BestWeights:
     def __init__(self, schedule: "Schedule") -> None:
         self.schedule = schedule
         self.weights: dict[str, Tensor] = {}
+        self.cut: float | None = None  # the objectness cut that goes with them
         self.evidence = ""  # the table of their validation, as text
         self.saving: dict[str, Any] | None = None  # the origin of the weights that are being written
 
@@ -38,15 +39,18 @@ class BestWeights:
         progress = self.schedule.progress
         progress.best[progress.phase] = results | {"checkpoint": self.origin(chosen_by)}
         self.weights, self.evidence = self._copy(), evidence
+        self.cut = self.schedule.module.cut
         self._save(progress.phase)
 
     def save_again(self) -> None:
         """A resumed run's file may be elsewhere, or from after its checkpoint."""
         if self.weights:
             module, present = self.schedule.module, self._copy()
+            present_cut, module.cut = module.cut, self.cut
             module.load_state_dict(self.weights)
             self._save(list(self.schedule.progress.best)[-1])
             module.load_state_dict(present)
+            module.cut = present_cut
 
     def start_from_them(self) -> None:
         """Load them for the next phase, into the module and into any running average, which starts anew."""
@@ -59,6 +63,7 @@ class BestWeights:
                     average.on_validation_epoch_end(trainer, module)
                     average._average_model.n_averaged.zero_()  # type: ignore[union-attr]
             module.load_state_dict(self.weights)
+            module.cut = self.cut
         self.weights = {}
 
     def _copy(self) -> dict[str, Tensor]:

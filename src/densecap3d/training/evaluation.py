@@ -14,6 +14,7 @@ from rich.text import Text
 from densecap3d.formats.evidence import ObjectEvidence, evidence_path, write_evidence
 from densecap3d.metrics import THRESHOLDS, Evaluator, Protocol, Report, SceneResult, summarise_seeds
 from densecap3d.metrics.corpus import METRICS
+from densecap3d.metrics.cut import JudgedBoxes, detection_cut, judge_boxes
 from densecap3d.metrics.meteor import Meteor
 from densecap3d.prediction.decoding import DecodingName, Method
 from densecap3d.structures.batch import Batch
@@ -118,6 +119,7 @@ class Evaluation(RunCallback):
             )
         self.blind = self._commonest_captions() if self.blind_control and self.captions else {}
         self.scenes: list[tuple[str, int, SceneResult]] = []  # who captioned it, and its evaluation seed
+        self.judged: list[JudgedBoxes] = []  # the detector's own boxes, for the cut
 
     def on_validation_batch_end(
         self,
@@ -133,6 +135,8 @@ class Evaluation(RunCallback):
         results = [
             match(name, scene, objects(name)) for name, scene in zip(batch.scene_ids, proposals, strict=True)
         ]
+        if not batch.given:
+            self.judged += map(judge_boxes, proposals, map(objects, batch.scene_ids))
         with trainer.precision_plugin.forward_context():
             captions = self.module.predictor.caption(
                 located, [result.needed for result in results], self.beams, self.decoding
@@ -150,6 +154,8 @@ class Evaluation(RunCallback):
         scenes, self.scenes = self.gather(self.scenes), []
         if trainer.sanity_checking or not scenes:
             return
+        if judged := self.gather(self.judged):
+            self.module.cut = detection_cut(judged)
         self.results = trainer.strategy.broadcast(self._score(scenes) if trainer.is_global_zero else {})
         prefix = "test" if trainer.testing else "val"
         scores = {

@@ -135,6 +135,7 @@ class Schedule(RunCallback):
             "progress": asdict(self.progress),
             "best_weights": self.best.weights,
             "best_evidence": self.best.evidence,
+            "best_cut": self.best.cut,
             "stoppers": self.monitors.state_dict(),
         }
 
@@ -142,6 +143,7 @@ class Schedule(RunCallback):
         if self.trainer.state.fn == "fit":
             self.progress, self.best.weights = Progress(**state_dict["progress"]), state_dict["best_weights"]
             self.best.evidence = state_dict.get("best_evidence", "")
+            self.best.cut = state_dict.get("best_cut")
             self.monitors.load_state_dict(state_dict.get("stoppers", {}))
 
     def on_load_checkpoint(

@@ -116,6 +116,7 @@ def start(
             initial, module.info(), named_parts(module), module.init_captions, by_class
         )
         module.can_caption = "decoder" in taken
+        module.cut = None if by_class else initial.info.cut
         rank_zero_info(sentence)
     module.has_weights = True
 
