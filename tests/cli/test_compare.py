@@ -72,7 +72,8 @@ def test_seeds_share_a_row_and_settings_that_differ_get_a_column(compare):
     )
     gain = reports[1].scores["cider@0.5"] - fmean(ciders)
     assert float(second["CIDEr@0.5 gain"]) == pytest.approx(gain, abs=1e-3)
-    assert (second["Run"], second["CIDEr@0.5 sd"], notes) == ("b", "", "")
+    assert (second["Run"], second["CIDEr@0.5 sd"]) == ("b", "")
+    assert notes.startswith("Averaged, though what made the weights is not recorded in a/")
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,14 @@ def test_what_cannot_be_compared_is_refused(compare, capsys, more, message):
     ("args", "message"),
     [
         (["a/results.json"], "given twice"),
+        (["X=b", "X=c"], "the name 'X' is given twice"),
+        (["X=b,"], "nor of the form NAME=PATH,PATH"),
+        (["a=b"], "is that of another row"),
+        (
+            ["X=b,c"],
+            "X: b/results.json and c/results.json are not two seeds of one experiment: schedule.mle.lr is 2",
+        ),
+        (["X=c,d"], "both were trained with the seed 1"),
         (["."], "no such file"),
         (["list.json"], "not a run's results.json"),
         (["later.json"], "its format is 2"),
@@ -187,6 +196,8 @@ def test_what_cannot_be_compared_is_refused(compare, capsys, more, message):
 )
 def test_mistakes_end_with_one_message(compare, capsys, args, message):
     Path("list.json").write_text("[]")
+    for name, seed, lr in ("b", 0, 2), ("c", 1, 3), ("d", 1, 3):
+        save_run(name, evaluate(0), seed, lr)
     Path("later.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(SystemExit, match="2"):
         compare(save_run("a", evaluate(0)), *args)
@@ -199,3 +210,49 @@ def test_compare_imports_no_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "gain" in done.stdout
     assert " torch" not in done.stderr
+
+
+def test_named_rows_keep_their_order_and_may_start_from_detectors_of_their_own(compare):
+    for seed, name in enumerate("ab"):
+        save_run(name, evaluate(seed), seed, config={"model": {"init_from": f"{name}.ckpt"}})
+    save_run("lr=2,seed=0", evaluate(2), lr=2)
+    save_run("lr=3,seed=0", evaluate(3), lr=3)
+    rows, _ = compare("lr=2,seed=0", "BiCA=a,b", "Ours=lr=3,seed=0")
+    assert [(row["Run"], row["Seeds"]) for row in rows] == [
+        ("lr=2,seed=0", "1"),
+        ("BiCA", "2"),
+        ("Ours", "1"),
+    ]
+    assert rows[1]["model.init_from"] == "a.ckpt, b.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "scores"),
+    [
+        ("vote2cap", "O4C and C4O (BiCA paper, Table 3)", ["85.14", "42.27", "57.58"]),
+        ("scan2cap", "D: C with relations (SpaCap3D paper, Table 2)", ["42.53", "", "34.44"]),
+    ],
+)
+def test_published_rows_are_marked_as_the_papers(compare, protocol, name, scores):
+    report = evaluate(0, protocol)
+    (own, *_, last), _ = compare(save_run("a", report), "--published")
+    assert (own["Run"], last["Run"]) == ("a", name)
+    assert [last[f"{score}@0.5"] for score in ("CIDEr", "BLEU-4", "mAP")] == scores
+    assert "from other data, and cannot be compared" in last["Caption"]
+    rows, _ = compare(save_run("b", report, scenes=141, objects=2068), "--published")
+    assert "other data" not in rows[0]["Caption"]
+
+
+@pytest.mark.parametrize("more", [{"protocol": "strict"}, {"boxes": "truth"}])
+def test_published_rows_go_only_beside_scores_of_their_kind(compare, capsys, more):
+    with pytest.raises(SystemExit, match="2"):
+        compare(save_run("a", evaluate(0), **more), "--published")
+    assert "the papers score detected boxes under the protocol" in capsys.readouterr().err
+
+
+def test_validations_of_weights_that_do_not_say_what_made_them_are_averaged_only_by_name(compare):
+    runs = [save_run(name, evaluate(seed), seed, provenance={}) for seed, name in enumerate("ab")]
+    rows, notes = compare(*runs)
+    assert [row["Run"] for row in rows] == ["a", "b"]
+    assert "do not say what made them" in notes
+    assert compare("X=a,b")[0][0]["Seeds"] == "2"

@@ -4,14 +4,16 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from densecap3d.formats.evidence import evidence_path, read_evidence
-from densecap3d.formats.results import read_results
+from densecap3d.formats.results import UNKNOWN, read_results
 from densecap3d.metrics.benchmark import f1
 from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
@@ -26,6 +28,9 @@ IDLE_SETTINGS = re.compile(
     | trainer\.(enable_\w+|max_epochs|max_steps|max_time))\b""",
     re.VERBOSE,
 )
+STARTING_WEIGHTS = {"model.init_from", "trained.start"}
+"""Settings that may differ within a named row, as each seed may start from a detector of its own."""
+DIGESTS = ("data.fingerprint", "code", "start")
 BOXES = {
     "detected": "detected boxes",
     "truth": "true boxes",
@@ -48,6 +53,11 @@ class Result:
         if not content["finished"]:
             raise InputError(f"{self.path}: this run was stopped before its end; resume it, or leave it out")
         self._per_object, phases = content.pop("per_object", None), content.pop("phases", {})
+        self._of_fit = bool(phases)
+        # Releases up to 0.2.0 wrote none. It is empty for weights that they trained.
+        self.provenance: dict[str, Any] | None = content.pop("provenance", None)
+        if not isinstance(self.provenance, dict | None):
+            raise InputError(f"{self.path}: provenance is damaged")
         self.values = flatten(content | (phases[phase] if phase else {}))
         if not isinstance(self.values.get("protocol"), str):
             raise InputError(f"{self.path}: holds no scores")
@@ -58,12 +68,43 @@ class Result:
     @cached_property
     def settings(self) -> dict[str, str]:
         """All that may have changed the scores, except for the seed. Results of `score` have none."""
-        return {
-            name.removeprefix("config."): _spell(name, value)
-            for name, value in self.values.items()
-            if (name in SETTINGS or name.partition(".")[0] in SETTINGS) and not IDLE_SETTINGS.match(name)
-            if value or name != "changes"
+        settings = _settings(self.values)
+        if not (made := self.provenance):
+            return settings
+        trained = {"start": made.get("start")}
+        if not self._of_fit:  # whose own settings are those of its training
+            recipe = {
+                "config": made.get("recipe"),
+                "changes": made.get("changes"),
+                "code": made.get("code"),
+                "precision": made.get("precision"),
+                "data.fingerprint": made.get("data"),
+            }
+            trained |= _settings(flatten(recipe))
+            trained["chosen_by"] = self.values.get("checkpoint.chosen_by")
+        return settings | {
+            f"trained.{name}": _spell(name, value)
+            for name, value in trained.items()
+            if value is not None and value != settings.get(name)
         }
+
+    @property
+    def seed(self) -> int | None:
+        """The seed of the run that trained the weights, or else that of the command that scored them."""
+        seed = (self.provenance or {}).get("seed", self.values.get("seed"))
+        return seed if isinstance(seed, int) else None
+
+    @property
+    def of_unknown_weights(self) -> bool:
+        """Whether it scores a checkpoint that does not say all that made it."""
+        if self._of_fit or self.provenance is None:
+            return False
+        return self.provenance.get("start", UNKNOWN) == UNKNOWN
+
+    @property
+    def predates_provenance(self) -> bool:
+        """Whether it is from a `validate` that did not yet record what made the weights."""
+        return bool(self.settings) and not self._of_fit and self.provenance is None
 
     def number(self, name: str) -> float | None:
         """The number under a dotted name, if there is one."""
@@ -104,23 +145,62 @@ class Result:
             raise InputError(f"{self.path}: per_object is damaged ({error!r})") from None
 
 
-def group_seeds(results: Sequence[Result]) -> dict[str, list[Result]]:
-    """The rows of a table, by name. Runs share one if their settings are equal and their seeds are not."""
+def group_seeds(
+    results: Sequence[Result], named: Mapping[str, list[Result]] | None = None
+) -> dict[str, list[Result]]:
+    """The rows of a table, by name. Runs share one if their settings are equal and their seeds are not.
+
+    Args:
+        results: All results, in the order of the table.
+        named: Rows that the user has put together from some of those results.
+    """
     places = [Path(os.path.abspath(result.path)) for result in results]  # noqa: PTH100 (links keep their names)
     if len({place.resolve() for place in places}) < len(places):
         raise InputError("a result is given twice")
     places = [place.parent if place.name == "results.json" else place for place in places]
     root = os.path.commonpath([place.parent for place in places])
     names = {result: str(place.relative_to(root)) for result, place in zip(results, places, strict=True)}
+
+    rows = dict(named or {})
+    for name, row in rows.items():
+        _check_seeds(name, row)
+    taken = {result for row in rows.values() for result in row}
+    for row in _find_seeds([result for result in results if result not in taken]):
+        name = ", ".join(names[result] for result in row)
+        if name in rows:
+            raise InputError(f"the name {name!r} is that of another row")
+        rows[name] = row
+    return dict(sorted(rows.items(), key=lambda item: results.index(item[1][0])))
+
+
+def _find_seeds(results: Sequence[Result]) -> list[list[Result]]:
     configs = defaultdict(list)
     for result in results:
         configs[frozenset(result.settings.items())].append(result)
     rows = []
     for alike in configs.values():
-        seeds = {result.number("seed") for result in alike} - {None}
-        rows += [alike] if len(seeds) == len(alike) else [[result] for result in alike]
-    rows.sort(key=lambda row: results.index(row[0]))
-    return {", ".join(names[result] for result in row): row for row in rows}
+        seeds = {result.seed for result in alike} - {None}
+        if len(seeds) == len(alike) and not any(result.of_unknown_weights for result in alike):
+            rows.append(alike)
+        else:
+            rows += [[result] for result in alike]
+    return rows
+
+
+def _check_seeds(name: str, row: Sequence[Result]) -> None:
+    """Refuse a named row whose results are known not to be seeds of one experiment."""
+    for first, second in combinations(row, 2):
+        pair = f"{name}: {first.path} and {second.path} are not two seeds of one experiment"
+        if first.provenance and second.provenance:
+            known = first.settings.keys() | second.settings.keys()
+        else:  # results of different releases record different settings
+            known = first.settings.keys() & second.settings.keys()
+        for setting in sorted(known - STARTING_WEIGHTS):
+            values = first.settings.get(setting), second.settings.get(setting)
+            if values[0] != values[1]:
+                raise InputError(f"{pair}: {setting} is {values[0]} and {values[1]}")
+        if first.seed is not None and first.seed == second.seed:
+            raise InputError(f"{pair}: both were trained with the seed {first.seed}")
 
 
 def common_ground(results: Sequence[Result]) -> tuple[str, list[Result]]:
@@ -171,10 +251,23 @@ def pool(score: str, sums: np.ndarray) -> np.ndarray:
     return f1(total, objects, predictions) if "_f1" in score else total / objects
 
 
+def _settings(values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings among a result's flattened values, as text."""
+    settings = {}
+    for name, value in values.items():
+        if name in ("changes", "code"):
+            counts = bool(value)
+        else:
+            counts = name in SETTINGS or name.partition(".")[0] in SETTINGS
+        if counts and not IDLE_SETTINGS.match(name):
+            settings[name.removeprefix("config.")] = _spell(name, value)
+    return settings
+
+
 def _spell(name: str, value: object) -> str:
     """A setting as text, in which 5.0 is 5."""
     if isinstance(value, list):
         return f"[{', '.join(_spell(name, item) for item in value)}]"
     if isinstance(value, str):
-        return value[:8] if name == "data.fingerprint" else value
+        return value[:8] if name in DIGESTS else value
     return json.dumps(value, ensure_ascii=False).removesuffix(".0")

@@ -9,11 +9,17 @@ import numpy as np
 from densecap3d.formats.results import HEADINGS
 from densecap3d.formats.tables import Cell, Figure, Table
 from densecap3d.metrics.comparable import Result, common_ground, pool
+from densecap3d.metrics.papers import PAPER_TABLES, SCANREFER_VALIDATION
 from densecap3d.metrics.resampling import interval, scene_draws
+from densecap3d.structures.errors import InputError
 
 
 def compare_results(
-    rows: Mapping[str, Sequence[Result]], scores: Sequence[str] = (), most_settings: int | None = None
+    rows: Mapping[str, Sequence[Result]],
+    scores: Sequence[str] = (),
+    most_settings: int | None = None,
+    *,
+    published: bool = False,
 ) -> tuple[Table, list[str]]:
     """One table, and notes on what it leaves out. Results that cannot be compared raise an `InputError`.
 
@@ -22,6 +28,7 @@ def compare_results(
         scores: The columns, as dotted names in the results. The first gets the paired intervals. By default
             they are the papers', at IoU 0.5.
         most_settings: How many of the settings that differ get a column; by default all.
+        published: Add the rows of the paper that scores by the same protocol.
 
     Example:
         table, _ = compare_results(group_seeds([Result(run) for run in Path("runs").iterdir()]))
@@ -35,14 +42,13 @@ def compare_results(
         columns["Seeds"] = [Figure(len(row)) for row in rows.values()]
         caption += " Mean and standard deviation over the seeds."
 
-    settings = [row[0].settings for row in rows.values()]
+    settings = [_shared_settings(row) for row in rows.values()]
     differing = _differing(settings)
     shown = differing[:most_settings]
     columns |= {name: [own.get(name) for own in settings] for name in shown}
     if hidden := len(differing) - len(shown):
         caption += f" Further settings that differ: {hidden}, listed in the CSV format."
-    if len({frozenset(own.items()) for own in settings if own}) < sum(map(bool, settings)):
-        notes.append("Runs with the same settings are not averaged where two of them have the same seed.")
+    notes += _notes_on_seeds(list(rows.values()), settings)
 
     scores = scores or _usual_scores(results)
     for name in scores:
@@ -53,7 +59,8 @@ def compare_results(
             columns[f"{heading(scores[0])} gain"] = gains
             caption += " Gain over the first row, with a paired 95% interval over the scenes."
         notes += _note(f"No paired interval: no sentence scores add up to {scores[0]} in", lacking)
-    return Table(caption, columns), notes
+    table = Table(caption, columns)
+    return _with_published(table, results[0], scores) if published else table, notes
 
 
 def heading(name: str) -> str:
@@ -62,6 +69,48 @@ def heading(name: str) -> str:
     if not match:
         return name
     return HEADINGS[match[1]] + (match[2] or "").replace("_", " ").replace("f1", "F1") + (match[3] or "")
+
+
+def _shared_settings(row: Sequence[Result]) -> dict[str, str]:
+    """A row's settings. The seeds of a named row may each have starting weights of their own."""
+    return {
+        name: ", ".join(dict.fromkeys(result.settings.get(name, value) for result in row))
+        for name, value in row[0].settings.items()
+    }
+
+
+def _notes_on_seeds(rows: list[Sequence[Result]], settings: list[dict[str, str]]) -> list[str]:
+    """Why rows with equal settings stand apart, and which rows were put together on little evidence."""
+    twins = [row[0] for row, own in zip(rows, settings, strict=True) if own and settings.count(own) > 1]
+    unknown = [result for result in twins if result.of_unknown_weights]
+    notes = _note("Not averaged unless named, as their checkpoints do not say what made them:", unknown)
+    seeds = [result.seed for result in twins]
+    if len(set(seeds)) < len(seeds):
+        notes.append("Runs with the same settings are not averaged where two of them have the same seed.")
+    older = [result for row in rows if len(row) > 1 for result in row if result.predates_provenance]
+    return notes + _note("Averaged, though what made the weights is not recorded in", older)
+
+
+def _with_published(table: Table, result: Result, scores: Sequence[str]) -> Table:
+    """The table, and under it the rows of the paper that has the result's protocol."""
+    paper = PAPER_TABLES.get(result.values["protocol"])
+    if paper is None or result.values["boxes"] != "detected":
+        raise InputError(
+            f"--published: the papers score detected boxes under the protocol {' or '.join(PAPER_TABLES)}, "
+            f"and {result.path} does not"
+        )
+    columns = {name: list(cells) for name, cells in table.columns.items()}
+    for name, values in paper.rows.items():
+        cells: dict[str, Cell] = {"Run": f"{name} ({paper.source})"}
+        for score, value in zip(paper.scores, values, strict=True):
+            if score in scores:
+                cells[heading(score)] = Figure(value)
+        for title, column in columns.items():
+            column.append(cells.get(title))
+    caption = f" Rows marked ({paper.source}) are its authors' figures on ScanRefer. {paper.remark}"
+    if any(result.number(name) != count for name, count in SCANREFER_VALIDATION.items()):
+        caption += " The other rows are from other data, and cannot be compared with them."
+    return Table(table.caption + caption, columns)
 
 
 def _differing(settings: list[dict[str, str]]) -> list[str]:
