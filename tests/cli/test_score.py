@@ -235,3 +235,43 @@ def test_mistakes_end_with_one_message(score, capsys, args, message):
     with pytest.raises(SystemExit, match="2"):
         score(*args)
     assert message in capsys.readouterr().err
+
+
+def test_a_submission_says_that_it_was_cut(folder, score, capsys):
+    scenes = {name: SCENES[name][0] for name in VAL}
+    write_submission(folder / "pred.zip", scenes, cut=0.5)  # which every box passes
+    assert "cut" not in score(*BOXED)
+    write_submission(folder / "pred.zip", scenes, cut=0.75)
+    assert score(*BOXED)["cut"] == 0.75
+    assert capsys.readouterr().out.count("cut the boxes under an objectness of 0.750") == 1
+
+
+def test_json_lines_find_their_objects_by_their_references(folder, score, capsys):
+    keys = [key for key in DESCRIBED if key[0] in VAL]
+    captions = {key: " ".join(DESCRIBED[key][0]) for key in keys} | {keys[0]: ""}
+    by_key = {f"{scene}|{object_id}": text for (scene, object_id), text in captions.items()}
+    (folder / "pred_val.json").write_text(json.dumps(by_key))
+    records = [
+        {
+            "pred_response": captions[key],
+            "gt_response": [" ".join(one).replace(" .", ".").capitalize() for one in DESCRIBED[key][::-1]],
+        }
+        for key in reversed(keys)
+    ]
+    records.append({"pred_response": "a bed", "gt_response": ["a bed of another data set"]})
+    lines = folder / "pred.jsonl"
+    lines.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    options = "--annotations", "scanrefer", "--protocol", "leo"
+    results = score("pred.jsonl", *options)
+    assert results["per_object"] == score("pred_val.json", *options)["per_object"]
+    assert (results["matched"], results["counts"]["unknown_keys"]) == (len(keys) - 1, 1)
+
+    for text, message in [
+        (json.dumps(records[-1]), "no line's gt_response"),
+        (lines.read_text()[:-9], "line 10"),
+    ]:
+        lines.write_text(text)
+        with pytest.raises(SystemExit):
+            score("pred.jsonl", *options)
+        assert message in capsys.readouterr().err

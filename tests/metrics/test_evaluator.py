@@ -224,3 +224,39 @@ def test_the_fingerprint_follows_the_references_and_true_boxes_of_the_scored_sce
     assert first == fingerprint(TWO | {("other", 1): [("a",)]}, [7], [0, 3])
     assert first != fingerprint(TWO, [0], [0, 4])
     assert first != fingerprint(TWO | {("s", 10): [("a", "chair")]}, [0], [0, 3])
+
+
+def test_under_leo_each_object_takes_its_best_proposal_even_a_shared_or_dropped_one():
+    objects = cubes([0, 0.4])
+    proposals = proposed([5, 0.3, 0.9], kept=torch.tensor([True, False, True]))
+    assert winners("leo", proposals, objects, threshold=0.5) == {10: 1, 11: 1}
+    assert winners("leo", proposed([0], size=torch.tensor([[0.5, 1, 1]])), cubes([0]), 0.5) == {10: 0}
+    assert winners("leo", proposed([]), objects) == {}
+
+
+def test_leo_scores_a_miss_as_its_markers_and_cuts_no_reference():
+    long = tuple(f"word{number}" for number in range(40))
+    scenes = {"s": (proposed([0], captions=[" ".join(long)]), cubes([0, 3]))}
+    scores = evaluate(TWO | {("s", 10): [long]}, scenes, "leo").scores
+    texts = {0: [f"sos {' '.join(long)} eos"], 1: ["sos the round table eos"]}
+    for name, score in score_captions({0: texts[0][0], 1: "sos eos"}, texts).items():
+        assert scores[f"{name}@0.5"] == pytest.approx(score)
+
+
+def test_a_missed_object_knows_which_object_took_its_box():
+    scenes = {"s": (proposed([0.3], captions=["a table"]), cubes([0, 0.4]))}
+    assert [row.box_object_id for row in evaluate(TWO, scenes).evidence] == [11, 11]
+    assert [row.box_object_id for row in evaluate(TWO, scenes, "leo").evidence] == [10, 11]
+
+
+def test_strings_in_place_of_tokens_or_object_ids_are_refused():
+    for captions in (["a brown chair"], "a brown chair"):
+        with pytest.raises(InputError, match="sequence of tokens"):
+            Evaluator({("s", 10): captions}, "vote2cap")
+    with pytest.raises(InputError, match="integer object id"):
+        Evaluator({("s", "10"): TWO["s", 10]}, "vote2cap")
+    evaluator, objects = Evaluator(TWO, "vote2cap"), cubes([0])
+    with pytest.raises(InputError, match="integer object id"):
+        evaluator.match("s", proposed([0]), replace(objects, object_id=objects.object_id.astype(str)))
+    with pytest.raises(InputError, match="integer object id"):
+        evaluator.score_matched({("s", "10"): "a brown chair"})

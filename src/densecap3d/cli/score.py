@@ -8,16 +8,29 @@ from pathlib import Path
 from typing import Any, get_args
 
 from densecap3d.cli.outputs import check_output
-from densecap3d.formats.annotations import AnnotationFile, annotation_files, read_annotation_file, references
+from densecap3d.formats.annotations import (
+    AnnotationFile,
+    annotation_files,
+    read_annotation_file,
+    read_annotations,
+    references,
+)
 from densecap3d.formats.evidence import evidence_path, write_evidence
 from densecap3d.formats.layout import find_side_file, read_split_list
-from densecap3d.formats.predictions import CaptionedBoxes, read_predictions
+from densecap3d.formats.predictions import CaptionedBoxes, Responses, read_predictions
 from densecap3d.formats.results import HEADINGS, write_results
 from densecap3d.formats.scans import read_objects
 from densecap3d.formats.tables import one_line
 from densecap3d.metrics import Evaluator, Meteor, Protocol, Report, bootstrap, paired_bootstrap
 from densecap3d.metrics.evaluator import REFERENCE_TOKENS
-from densecap3d.metrics.submitted import Predictions, captions_of, other_frame, score_predictions, tokenized
+from densecap3d.metrics.submitted import (
+    Predictions,
+    captions_of,
+    match_responses,
+    other_frame,
+    score_predictions,
+    tokenized,
+)
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import Objects
 from densecap3d.text.tokenize import TOKENIZERS, count_prose, tokenizer_behind
@@ -30,7 +43,7 @@ NOTES = {
     "unknown_fields": "field names that the benchmark does not define, ignored",
     "objects_without_box": "described objects without a true box, scored as misses",
     "missing_objects": "described objects missing from the predictions, scored as misses",
-    "unknown_keys": "keys that name no described object, ignored",
+    "unknown_keys": "keys or lines that name no described object, ignored",
     "prose_captions": "captions in prose, which the benchmark does not tokenise, scored as they are",
     "unmarked_captions": "captions without sos and eos, which the benchmark does not add, scored as they are",
 }
@@ -45,7 +58,7 @@ def run(command: str, args: list[str]) -> None:
         check_output(options.out, [*filter(None, inputs)])
         check_output(evidence_path(options.out), [*filter(None, inputs)])
     verbatim = options.protocol == "benchmark"
-    files = [read_predictions(path, verbatim=verbatim) for path in paths]
+    files = [_read(path, options.annotations, verbatim) for path in paths]
     if len({type(predictions) for predictions in files}) > 1:
         raise InputError(
             f"{options.baseline}: only one of the two files has boxes, so they cannot be compared"
@@ -85,7 +98,11 @@ def run(command: str, args: list[str]) -> None:
 def _parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"densecap3d {command}", description="Score any model's predictions.")
     add = parser.add_argument
-    add("predictions", type=Path, help="a benchmark submission (.json or .zip) or a pred_val.json")
+    add(
+        "predictions",
+        type=Path,
+        help="a benchmark submission (.json or .zip), a pred_val.json, or JSON Lines",
+    )
     add("--annotations", type=Path, required=True, help="ScanRefer folder or file, nr3d.csv or a corpus file")
     add("--scans", type=Path, help="true boxes: a ScanNet root, a folder of _aligned_bbox.npy, or an .npz")
     add("--protocol", choices=get_args(Protocol), default="vote2cap", help="default: %(default)s")
@@ -95,6 +112,17 @@ def _parser(command: str) -> argparse.ArgumentParser:
     add("--no-meteor", action="store_true", help="leave out METEOR, which takes most of the time")
     add("--out", type=Path, help="write the results as X.json, and a row for each object as X.evidence.csv")
     return parser
+
+
+def _read(path: Path, annotations: Path, verbatim: bool) -> Predictions:
+    """A file's predictions. Captions that name no object find theirs in the annotations."""
+    content = read_predictions(path, verbatim=verbatim)
+    if not isinstance(content, Responses):
+        return content
+    matched = match_responses(content, references(read_annotations(annotations)))
+    if not matched.captions:
+        raise InputError(f"{path}: no line's gt_response holds the references of an object in {annotations}")
+    return matched
 
 
 def _scenes(predictions: Predictions) -> set[str]:
@@ -158,7 +186,10 @@ def _evaluate(
     if evaluator.verbatim:
         marked = sum(text.split()[:1] + text.split()[-1:] == ["sos", "eos"] for text in captions)
         counts |= {"prose_captions": prose, "unmarked_captions": len(captions) - marked}
-    return report, report.to_json() | {"predictions": path, "prose_tokenizer": tokenizer, "counts": counts}
+    about = {"predictions": path, "prose_tokenizer": tokenizer, "counts": counts}
+    if isinstance(predictions, CaptionedBoxes) and predictions.cut is not None:
+        about["cut"] = predictions.cut
+    return report, report.to_json() | about
 
 
 def _show(results: dict[str, Any], reports: dict[str, Report]) -> None:
@@ -181,6 +212,11 @@ def _show(results: dict[str, Any], reports: dict[str, Report]) -> None:
         name, counts = one["predictions"].name, one["counts"]
         if rule := one["prose_tokenizer"]:
             lines.append(f"{name}: prose, so it was tokenised as the references were (the {rule} rule)")
+        if "cut" in one:
+            lines.append(
+                f"{name}: predict cut the boxes under an objectness of {one['cut']:.3f}, so it can score "
+                "below its validation. predict --evaluation.cut 0 keeps every box"
+            )
         lines += [f"{name}: {NOTES[fault]}: {count:,}" for fault, count in counts.items() if count]
         if one["protocol"] == "benchmark" and counts["missing_scenes"] + counts["empty_scenes"]:
             lines.append(

@@ -1,4 +1,4 @@
-"""Any model's predictions: the online benchmark's submission, and captions by object (`pred_val.json`)."""
+"""Any model's predictions: the online benchmark's submission, and captions that are matched already."""
 
 import json
 import re
@@ -32,6 +32,10 @@ CORNERS = np.array([(x, y, z) for z in (1, -1) for x, y in ((1, 1), (1, -1), (-1
 SHAPES = {"box": CORNERS.shape, "sem_prob": (len(CLASSES),), "obj_prob": (2,)}
 SLACK = 0.01  # metres by which a corner may miss its axis-aligned box
 _OBJECT_KEY = re.compile(r"\s*([^|]*[^|\s])\s*\|\s*([0-9]{1,10})\s*(\||$)")
+_RESPONSE = re.compile(r'\s*\{.*"pred_response"\s*:')
+# The comment of a zip from which boxes were left out. The benchmark's scorer reads no comment.
+_CUT_NOTE = "densecap3d left out the boxes under an objectness of "
+_CUT = re.compile(rf"{_CUT_NOTE}([01]\.[0-9]+)".encode())
 # For a scan without boxes: a 1 cm cube at the origin, with no words, no class and no confidence.
 PLACEHOLDER = {
     "caption": "sos eos",
@@ -47,6 +51,7 @@ class CaptionedBoxes:
 
     scenes: dict[str, Proposals]
     unknown_fields: set[str]  # names in the entries that the benchmark does not define
+    cut: float | None = None  # the objectness under which `write_submission` left boxes out, if it did
 
 
 @dataclass(frozen=True)
@@ -57,15 +62,25 @@ class MatchedCaptions:
     stray_keys: int  # keys of another form than the file's own
 
 
-def read_predictions(path: Path, *, verbatim: bool = False) -> CaptionedBoxes | MatchedCaptions:
-    """Read a submission or a `pred_val.json`, plain or zipped. Captions may come with or without markers.
+@dataclass(frozen=True)
+class Responses:
+    """Video-3D-LLM's captions, without markers. Each has its object's references in place of its id."""
+
+    captions: list[str]  # a miss is empty
+    references: list[list[str]]
+
+
+def read_predictions(path: Path, *, verbatim: bool = False) -> CaptionedBoxes | MatchedCaptions | Responses:
+    """Read a submission, a `pred_val.json` or JSON Lines, plain or zipped. Captions need no markers.
 
     Args:
         path: The file.
         verbatim: Read a submission as the online benchmark does: captions keep their markers, or their lack
             of them, and corners must come in its order.
     """
-    text = _unzip(path) if path.suffix.lower() == ".zip" else read_text(path)
+    text, cut = _unzip(path) if path.suffix.lower() == ".zip" else (read_text(path), None)
+    if _RESPONSE.match(text):
+        return _responses(path, text)
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -79,7 +94,7 @@ def read_predictions(path: Path, *, verbatim: bool = False) -> CaptionedBoxes | 
         for scene_id, entries in content.items()
     }
     fields = {name for entries in content.values() for entry in entries for name in entry}
-    return CaptionedBoxes(scenes, fields - {"caption", *SHAPES})
+    return CaptionedBoxes(scenes, fields - {"caption", *SHAPES}, cut)
 
 
 def scene_proposals(entries: object, where: str = "", verbatim: bool = False) -> Proposals:
@@ -131,6 +146,8 @@ def write_submission(path: Path, scenes: Mapping[str, Proposals], cut: float = 0
     content = {scene_id: _entries(scenes[scene_id], cut) or [PLACEHOLDER] for scene_id in sorted(scenes)}
     with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("pred.json", json.dumps(content, allow_nan=False))
+        if any(len(content[scene_id]) < scene.kept.sum() for scene_id, scene in scenes.items()):
+            archive.comment = f"{_CUT_NOTE}{cut:.6f}".encode()
 
 
 def _entries(proposals: Proposals, cut: float) -> list[dict[str, Any]]:
@@ -153,7 +170,8 @@ def _entries(proposals: Proposals, cut: float) -> list[dict[str, Any]]:
     ]
 
 
-def _unzip(path: Path) -> str:
+def _unzip(path: Path) -> tuple[str, float | None]:
+    """The text of the zip's JSON file, and the cut that its comment states."""
     check_size(path, MAX_TEXT_BYTES)
     try:
         with zipfile.ZipFile(path) as archive:
@@ -166,7 +184,9 @@ def _unzip(path: Path) -> str:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InputError(f"{path}: not packed with zip's usual method, deflate; give the JSON file")
             with archive.open(member) as file:
-                return file.read(member.file_size).decode("utf-8-sig")
+                text = file.read(member.file_size).decode("utf-8-sig")
+            note = _CUT.fullmatch(archive.comment)
+            return text, float(note[1]) if note else None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: not a readable zip of UTF-8 text ({error})") from None
 
@@ -196,6 +216,23 @@ def _matched_captions(path: Path, content: dict[str, Any]) -> MatchedCaptions:
         if captions.setdefault((match[1], int(match[2])), words) != words:
             raise InputError(f"{where}: another key gives this object a different caption")
     return MatchedCaptions(captions, len(content) - len(keys))
+
+
+def _responses(path: Path, text: str) -> Responses:
+    captions, references = [], []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{where}: cut short or not valid JSON Lines ({error})") from None
+        if not isinstance(record, dict) or not isinstance(record.get("gt_response"), list):
+            raise InputError(f"{where}: expected pred_response, and a list of references as gt_response")
+        captions.append(_words(where, record.get("pred_response")))
+        references.append([_words(where, reference) for reference in record["gt_response"]])
+    return Responses(captions, references)
 
 
 def _words(where: str, caption: object) -> str:

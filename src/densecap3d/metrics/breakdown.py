@@ -32,9 +32,9 @@ def gather_evidence(
         for object_id, label, size, box in zip(*(array.tolist() for array in arrays), strict=True):
             known[scene_id, object_id].update(label=classes[label], size_group=SIZES[size], true_box=box)
     for scene_id, scene in scenes.items():
-        for object_id, (box, iou, label, objectness) in scene.closest.items():
+        for object_id, (box, iou, label, objectness, owner) in scene.closest.items():
             known[scene_id, object_id].update(
-                box=box, iou=iou, box_label=classes[label], objectness=objectness
+                box=box, iou=iou, box_label=classes[label], objectness=objectness, box_object_id=owner
             )
     loose, tight = found[min(found)], found[max(found)]
     return [

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from statistics import fmean
 from typing import Any, get_args
 
@@ -30,12 +31,12 @@ class Evaluator:
     """Scores any number of validations against one set of references.
 
     Args:
-        references: Uncut and without markers.
+        references: By scene id and integer object id, the tokens of each caption, uncut and without markers.
         protocol: How proposals are matched, and what a missed object scores.
         meteor: Without one, METEOR is reported as missing.
         classes: The names of the classes that the proposals and the true boxes have.
-        cut: How many tokens of a reference count; None for references that are cut already. The "benchmark"
-            protocol never cuts.
+        cut: How many tokens of a reference count; None for references that are cut already. The protocols
+            "benchmark" and "leo" never cut.
         verbatim: Score the captions as they are, without putting `sos` and `eos` around them.
 
     Example:
@@ -57,6 +58,8 @@ class Evaluator:
     ) -> None:
         if protocol not in get_args(Protocol):
             raise InputError(f"unknown protocol {protocol!r}: choose among {', '.join(get_args(Protocol))}")
+        _check_keys(references)
+        _check_tokens(references)
         self.protocol, self.meteor, self.classes, self.verbatim = protocol, meteor, classes, verbatim
         # The benchmark knows only described objects. Without any, boxes are scored as under the others.
         self._benchmark = protocol == "benchmark" and bool(references)
@@ -64,6 +67,7 @@ class Evaluator:
             references = {
                 key: one for key, one in references.items() if not benchmark.RESCAN.fullmatch(key[0])
             }
+        if protocol in ("benchmark", "leo"):
             cut = None
         self.texts = {key: [" ".join(one[:cut]) for one in references[key]] for key in sorted(references)}
         self.sentences = {key: list(map(with_markers, texts)) for key, texts in self.texts.items()}
@@ -76,6 +80,7 @@ class Evaluator:
         """Match one scene's proposals to its true boxes. The result still needs its captions."""
         if (count := proposals.class_prob.shape[1]) != len(self.classes):
             raise InputError(f"the model has {count} classes, but the evaluation has {len(self.classes)}")
+        _check_keys((scene_id, object_id) for object_id in objects.object_id.tolist())
         protocol = "strict" if self.protocol == "benchmark" and not self._benchmark else self.protocol
         return match_scene(scene_id, proposals, objects, self.described.get(scene_id, ()), protocol)
 
@@ -114,6 +119,7 @@ class Evaluator:
         """
         if self.protocol == "benchmark":
             raise InputError("the benchmark protocol counts boxes, and these captions come without any")
+        _check_keys(captions)
         keys = list(self.sentences)
         found = {key: captions[key] for key in keys if captions.get(key)}
         report = self._score_captions(keys, {"": found}, truth or {}, {})
@@ -231,6 +237,25 @@ class Evaluator:
         for objects in truth:
             digest.update(np.column_stack([box_rows(objects), objects.label, objects.object_id]).tobytes())
         return digest.hexdigest()[:16]
+
+
+def _check_keys(keys: Iterable[Any]) -> None:
+    """Refuse keys that would match no object, as every caption would then score 0."""
+    for key in keys:
+        if not (isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], Integral)):
+            raise InputError(
+                f"{key!r:.80} must be a scene id and an integer object id, as ('scene0011_00', 5)"
+            )
+
+
+def _check_tokens(references: References) -> None:
+    """Refuse a reference that is a string, whose letters would be taken for its words."""
+    for key, captions in references.items():
+        if any(isinstance(caption, str) for caption in captions):
+            raise InputError(
+                f"the references of {key!r:.80} must each be a sequence of tokens, as [('a', 'chair', '.')]. "
+                "densecap3d.text.tokenize.tokenize splits a sentence"
+            )
 
 
 def with_markers(words: str) -> str:

@@ -13,7 +13,7 @@ from densecap3d.ops.boxes import box_iou
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.scan import Objects
 
-Protocol = Literal["vote2cap", "scan2cap", "strict", "benchmark"]
+Protocol = Literal["vote2cap", "scan2cap", "strict", "benchmark", "leo"]
 SCAN2CAP_SLOTS = 128  # Scan2Cap pads the true boxes to this many, with empty ones at the origin
 
 
@@ -31,6 +31,7 @@ class ClosestBox(NamedTuple):
     iou: float
     label: int
     objectness: float
+    object_id: int | None  # the true object that the protocol assigned this box to, at any IoU
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def match_scene(
     scene_id: str, proposals: Proposals, objects: Objects, described: Sequence[int], protocol: Protocol
 ) -> SceneResult:
     """Match proposals to the true boxes, and keep the matches of the `described` object ids."""
-    boxes, kept = box_rows(proposals), np.flatnonzero(proposals.kept.numpy())
+    boxes = box_rows(proposals)
+    kept = np.arange(len(boxes)) if protocol == "leo" else np.flatnonzero(proposals.kept.numpy())
     objectness, class_prob = proposals.objectness.double().numpy(), proposals.class_prob.double().numpy()
     rows = described_rows(objects, described)
     pairs: Iterator[tuple[int, int]]  # of a proposal and a true box. A later one wins over an earlier one
@@ -71,15 +73,20 @@ def match_scene(
     else:
         own, true = torch.from_numpy(boxes)[:, None], torch.from_numpy(box_rows(objects))
         iou = box_iou(*own.split(3, -1), *true.split(3, -1)).nan_to_num(0, 0, 0).numpy()
-        pairs = _picks(proposals, objects, iou, kept, protocol)
+        if protocol == "leo":
+            pairs = _best_proposals(iou, rows)
+        else:
+            pairs = _picks(proposals, objects, iou, kept, protocol)
         ranked, counted = np.flatnonzero(proposals.ranked.numpy()), np.arange(len(objects))
 
     matches: dict[float, dict[int, Match]] = {threshold: {} for threshold in THRESHOLDS}
     ids, wanted = objects.object_id.tolist(), set(rows.tolist())
+    assigned_to: dict[int, int] = {}
     for proposal, row in pairs:
+        assigned_to[proposal] = ids[row]
         overlap = float(iou[proposal, row])
         for threshold in THRESHOLDS if row in wanted else ():
-            if overlap > threshold or (overlap == threshold and protocol in ("strict", "benchmark")):
+            if overlap > threshold or (overlap == threshold and protocol in ("strict", "benchmark", "leo")):
                 matches[threshold][ids[row]] = Match(proposal, overlap)
 
     closest, labels = {}, class_prob.argmax(1)
@@ -88,7 +95,9 @@ def match_scene(
         proposal, overlap = matched.get(ids[row], (best, float(iou[best, row])))
         if overlap > 0:
             about = int(labels[proposal]), float(objectness[proposal])
-            closest[ids[row]] = ClosestBox(boxes[proposal].tolist(), overlap, *about)
+            # Under `leo` a box may serve several objects, so no other object has taken it away.
+            owner = ids[row] if protocol == "leo" else assigned_to.get(int(proposal))
+            closest[ids[row]] = ClosestBox(boxes[proposal].tolist(), overlap, *about, owner)
 
     seen = Objects(
         *(one[counted] for one in (objects.center, objects.size, objects.label, objects.object_id))
@@ -108,6 +117,13 @@ def described_rows(objects: Objects, described: Sequence[int]) -> np.ndarray:
     """The rows in `objects` of those ids that have a box, in the ids' order."""
     rows = {object_id: row for row, object_id in enumerate(objects.object_id.tolist())}
     return np.array([rows[object_id] for object_id in described if object_id in rows], np.int64)
+
+
+def _best_proposals(iou: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, int]]:
+    """For each of some true boxes, the proposal that overlaps it most in the (P, K) `iou`, and its row."""
+    if not len(iou):
+        return iter(())
+    return zip(iou[:, rows].argmax(0).tolist(), rows.tolist(), strict=True)
 
 
 def _picks(

@@ -40,7 +40,7 @@ class Report:
     @property
     def pooled(self) -> bool:
         """Whether a miss is scored as an empty caption, and BLEU and METEOR are those of the whole corpus."""
-        return self.protocol in ("vote2cap", "scan2cap")
+        return self.protocol in ("vote2cap", "scan2cap", "leo")
 
     @property
     def spread(self) -> dict[str, float | None]:

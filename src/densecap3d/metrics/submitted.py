@@ -1,18 +1,19 @@
 """Scoring a file of predictions: its prose becomes tokens, its frame is checked, and its gaps are counted."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import chain
 
 import numpy as np
 
-from densecap3d.formats.predictions import CaptionedBoxes, MatchedCaptions, scene_proposals
+from densecap3d.formats.predictions import CaptionedBoxes, MatchedCaptions, Responses, scene_proposals
 from densecap3d.metrics.benchmark import overlaps
 from densecap3d.metrics.evaluator import Evaluator
 from densecap3d.metrics.matching import box_rows
 from densecap3d.metrics.report import Report
-from densecap3d.structures.scan import Objects
+from densecap3d.structures.scan import ObjectKey, Objects, References
 
 Predictions = CaptionedBoxes | MatchedCaptions
 
@@ -22,6 +23,26 @@ FRAMES = {
     "(x, z, -y)": ([0, 2, 1], [1, -1, 1]),
     "(x, z, y)": ([0, 2, 1], [1, 1, 1]),
 }
+COMPARED_LETTERS = 50
+"""How many letters and digits of a reference identify it. A reference that is cut at 30 tokens has more."""
+
+
+def match_responses(responses: Responses, references: References) -> MatchedCaptions:
+    """Give each caption to the object that has its references. Those that fit no object are counted."""
+    objects: dict[tuple[str, ...], list[ObjectKey]] = defaultdict(list)
+    for key, captions in references.items():
+        objects[_signature(map(" ".join, captions))].append(key)
+    matched = {}
+    for caption, own_references in zip(responses.captions, responses.references, strict=True):
+        if candidates := objects.get(_signature(own_references)):
+            matched[candidates.pop(0)] = caption
+    return MatchedCaptions(matched, stray_keys=len(responses.captions) - len(matched))
+
+
+def _signature(references: Iterable[str]) -> tuple[str, ...]:
+    """What stays of an object's references however they are ordered, tokenised or cut."""
+    letters = ("".join(filter(str.isalnum, text.lower())) for text in references)
+    return tuple(sorted(text[:COMPARED_LETTERS] for text in letters))
 
 
 def captions_of(predictions: Predictions) -> list[str]:

@@ -41,6 +41,7 @@ class Scan:
     up: np.ndarray | None = None  # (3,) the axis that points up, if the file's format says so
     aligned: bool = False  # whether xyz is in the model's frame already, as ScanNet's aligned scans are
     generated: bool = False  # whether `synth` wrote it
+    object_names: dict[int, str] | None = None  # by object id, where the file has names besides classes
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from densecap3d.data.datamodule import ScanDataModule
-from densecap3d.formats.predictions import MatchedCaptions, read_predictions
+from densecap3d.formats.predictions import CaptionedBoxes, read_predictions
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.detections import Proposals
 from densecap3d.structures.errors import InputError
@@ -27,7 +27,7 @@ class GivenBoxes:
                     "these scans have no true boxes to caption: give a detector's as --evaluation.boxes FILE"
                 )
             return
-        if isinstance(content := read_predictions(Path(boxes)), MatchedCaptions):
+        if not isinstance(content := read_predictions(Path(boxes)), CaptionedBoxes):
             raise InputError(f"{boxes} holds captions without boxes, and evaluation.boxes needs a submission")
         if data.classes != CLASSES:
             raise InputError(f"{boxes} has ScanRefer's {len(CLASSES)} classes, and the data has others")
