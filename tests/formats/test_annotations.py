@@ -157,3 +157,18 @@ def test_real_files(real_data):
     stored = [text for texts in json.loads(path.read_text()).values() for text in texts]
     assert [f"sos {' '.join(note.tokens)} eos" for note in read_annotations(path)] == stored
     assert len(read_vocabulary(real_data / "weights/ScanRefer_vocabulary.json")) == 3433
+
+
+def test_captions_of_one_object_are_kept_from_a_file_that_names_any_number(tmp_path):
+    targets = [[1], [], [2, 3], ["4"]]
+    records = [{"scene_id": "s", "object_ids": ids, "description": "a chair ."} for ids in targets]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    with pytest.warns(UserWarning, match=r"a\.json: left out 2 of 4 captions"):
+        assert [note.object_id for note in read_annotations(tmp_path / "a.json")] == [1, 4]
+
+
+def test_a_key_that_json_has_twice_is_refused(tmp_path):
+    record = '{"scene_id": "s", "object_id": 1, "description": "a chair", "description": "a bed"}'
+    (tmp_path / "a.json").write_text(f"[{record}]")
+    with pytest.raises(InputError, match=r"a\.json: an object has the key 'description' twice"):
+        read_annotations(tmp_path / "a.json")

@@ -56,10 +56,11 @@ def test_colour_depths_far_coordinates_and_holes(tmp_path, kind, factor):
 
 @pytest.mark.usefixtures("vertices_only")
 @pytest.mark.parametrize("kind", ["text.ply", "mesh.obj", "ascii.pcd"])
-def test_text_as_other_programs_write_it(tmp_path, kind):
+@pytest.mark.parametrize("end", [b" \r\n", b"\r"])
+def test_text_as_other_programs_write_it(tmp_path, kind, end):
     path = export(tmp_path / kind, XYZ, RGB, FACES)
     text = path.read_bytes().replace(b"ascii 1.0\n", b"ascii 1.0\ncomment K\xfcche, one element of a flat\n")
-    path.write_bytes(b"\xef\xbb\xbf" + text.replace(b"\nv ", b"\n\tv\t", 5).replace(b"\n", b" \r\n"))
+    path.write_bytes(b"\xef\xbb\xbf" + text.replace(b"\nv ", b"\n\tv\t", 5).replace(b"\n", end))
     np.testing.assert_allclose(read_scan(path).xyz, XYZ, atol=1e-6)
 
 
@@ -148,6 +149,21 @@ def test_ply_names_for_colours(tmp_path, colors):
     assert scan.normals is None
 
 
+@pytest.mark.parametrize(
+    ("kind", "faint", "solid"), [("float", -5, -1), ("float", 0.01, 0.3), ("uchar", 2, 80)]
+)
+def test_a_splats_invisible_gaussians_are_left_out(tmp_path, kind, faint, solid):
+    vertex = VERTEX | columns("uchar", "red green blue", RGB)
+    vertex[f"{kind} opacity"] = [faint] * 20 + [solid] * 39 + [255 if kind == "uchar" else 1]
+    scan = read_scan(write_ply(tmp_path / "a.ply", {"vertex": vertex}))
+    np.testing.assert_allclose(np.hstack([scan.xyz, scan.rgb]), np.hstack([XYZ, RGB])[20:], atol=1e-6)
+
+
+def test_an_unused_opacity_field_hides_nothing(tmp_path):
+    path = write_ply(tmp_path / "a.ply", {"vertex": VERTEX | {"float opacity": np.zeros(60)}})
+    assert len(read_scan(path).xyz) == 60
+
+
 def test_a_compressed_splat_gets_a_way_to_convert_it(tmp_path):
     with pytest.raises(InputError, match="SuperSplat without compression"):
         read_scan(write_ply(tmp_path / "a.ply", {"vertex": {"uint packed_position": [1, 2]}}))
@@ -176,7 +192,7 @@ def test_old_pcd_headers(tmp_path, kind):
 def test_pcd_with_padding_and_fields_of_several_values(tmp_path):
     rows = np.zeros(60, [("xyz", "<f8", 3), ("gap", "u1", 4), ("bgr", "u1", 3), ("end", "u1", 13)])
     rows["xyz"], rows["bgr"] = XYZ, RGB[:, ::-1]
-    header = "FIELDS x y z _ rgb _\nSIZE 8 8 8 1 4 1\nTYPE F F F U F U\nCOUNT 1 1 1 4 1 12\n"
+    header = "FIELDS x y z _ rgb _ _\nSIZE 8 8 8 1 4 1 1\nTYPE F F F U F U U\nCOUNT 1 1 1 4 1 0 12\n"
     header += "WIDTH 60\nDATA binary\n"
     (tmp_path / "a.pcd").write_bytes(header.encode() + rows.tobytes())
     scan = read_scan(tmp_path / "a.pcd")

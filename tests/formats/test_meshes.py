@@ -9,6 +9,7 @@ from tests.formats.samples import (
     FACES,
     GLTF_SQUARE,
     QUAD,
+    RGB,
     SQUARE,
     TEXELS,
     UV,
@@ -168,6 +169,69 @@ def test_gltf_textures(tmp_path, material, texels):
     assert_textured(read_scan(path), np.array(texels))
 
 
+@pytest.mark.parametrize(
+    ("sampler", "texels"),
+    [
+        ({}, TEXELS),
+        ({"wrapS": 33071}, TEXELS[:, [1, 1]]),
+        ({"wrapT": 33071}, TEXELS[[1, 1]]),
+        ({"wrapS": 33648}, TEXELS[:, ::-1]),
+        ({"wrapS": 33071, "wrapT": 33071}, TEXELS[[1, 1]][:, [1, 1]]),
+    ],
+    ids=["repeated", "clamped across", "clamped down", "mirrored", "one colour"],
+)
+def test_gltf_textures_beyond_their_edge(tmp_path, sampler, texels):
+    content = {"samplers": [sampler], "textures": [{"source": 0, "sampler": 0}]}
+    path = write_glb(
+        tmp_path / "a.glb", [GLTF_SQUARE], png(), materials=[textured({"offset": [1, 1]})], **content
+    )
+    assert_textured(read_scan(path), texels)
+
+
+@pytest.mark.parametrize("base", [{"baseColorFactor": [0, 0, 0, 1]}, {}])
+def test_gltf_colours_that_are_only_emitted(tmp_path, base):
+    material = {"pbrMetallicRoughness": base, "emissiveFactor": [1, 1, 1], "emissiveTexture": {"index": 0}}
+    assert_textured(read_scan(write_glb(tmp_path / "a.glb", [GLTF_SQUARE], png(), materials=[material])))
+
+
+def test_gltf_base_colours_win_over_a_glow(tmp_path):
+    material = textured() | {"emissiveFactor": [1, 0, 0], "emissiveTexture": {"index": 0}}
+    assert_textured(read_scan(write_glb(tmp_path / "a.glb", [GLTF_SQUARE], png(), materials=[material])))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {
+            "scenes": [],
+            "nodes": [{"mesh": 0, "translation": [5, 0, 0]}, {"children": [0], "translation": [-5, 0, 0]}],
+        },
+        {"scenes": [], "nodes": []},
+        {},
+    ],
+    ids=["no scenes", "no nodes", "a scene"],
+)
+def test_gltf_without_its_optional_parts(tmp_path, content):
+    primitives = [GLTF_SQUARE, {"TEXCOORD_0": UV}]  # the second has no positions
+    assert_textured(
+        read_scan(write_glb(tmp_path / "a.glb", primitives, png(), materials=[textured()], **content))
+    )
+
+
+def test_a_gltf_texture_without_an_image_gives_no_colours(tmp_path):
+    scan = read_scan(write_glb(tmp_path / "a.glb", [GLTF_SQUARE], materials=[textured()], textures=[{}]))
+    assert scan.rgb is None
+    np.testing.assert_allclose(np.ptp(scan.xyz, axis=0), (2, 2, 0), atol=0.05)
+
+
+def test_a_reconstruction_that_trimesh_wrote_is_its_cloud_in_its_colours(tmp_path):
+    xyz, rgb = np.tile(XYZ, (4, 1)), np.tile(RGB, (4, 1))
+    trimesh.Scene([trimesh.PointCloud(xyz, rgb), trimesh.creation.box()]).export(tmp_path / "a.glb")
+    with pytest.warns(UserWarning, match="cloud of 240 points without the 12 triangles"):
+        scan = read_scan(tmp_path / "a.glb")
+    np.testing.assert_allclose(np.hstack([scan.xyz, scan.rgb]), np.hstack([xyz, rgb]), atol=1e-6)
+
+
 def test_gltf_strips_and_turned_nodes(tmp_path):
     strip = GLTF_SQUARE | {"POSITION": SQUARE @ Y_UP.T / 2 - (1, 0, 0), "mode": 5, "indices": [0, 1, 3, 2]}
     parent = {"rotation": [0.5**0.5, 0, 0, 0.5**0.5], "scale": [2, 2, 2], "children": [1]}
@@ -185,6 +249,7 @@ def test_gltf_strips_and_turned_nodes(tmp_path):
         ({"accessors": [{"count": 60, "sparse": {}}]}, "sparse"),
         ({"buffers": [{"uri": "../other.bin"}]}, r"other\.bin' is not in its folder"),
         ({"nodes": [{"children": [0]}]}, "two parents"),
+        ({"nodes": [{"mesh": 0, "extensions": {"EXT_mesh_gpu_instancing": {}}}]}, "EXT_mesh_gpu_instancing"),
     ],
 )
 def test_gltf_refusals(tmp_path, changes, cause):

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -85,15 +86,26 @@ def _read_json(path: Path, tokens: Tokens) -> AnnotationFile:
         return AnnotationFile(list(_read_corpus(path, content)), is_corpus=True)
     annotations = []
     applied: Tokens = "given"
+    left_out = 0
     for number, record in enumerate(_records(path, content), 1):
         where = f"{path}, record {number}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: not a record with scene_id, object_id and description")
         fields = {key.strip().lower(): value for key, value in record.items()}
+        targets = fields.get("object_ids")  # Multi3DRefer's captions name any number of objects
+        if isinstance(targets, list) and "object_id" not in fields:
+            if len(targets) != 1:
+                left_out += 1
+                continue
+            fields["object_id"] = targets[0]
         if "target_id" in fields and "object_id" not in fields:
             annotations.append(_referit3d(where, fields, applied := tokens))
         else:
             annotations.append(_scanrefer(where, fields))
+    if left_out:
+        total = len(annotations) + left_out
+        message = f"{path}: left out {left_out:,} of {total:,} captions, which describe no object or several"
+        warnings.warn(message, stacklevel=2)
     return AnnotationFile(annotations, applied)
 
 

@@ -27,7 +27,10 @@ def read_archive(
             check_scans(path, scene_ids or (), set(archive))
             for name in archive if scene_ids is None else scene_ids:
                 try:
-                    values = np.asarray(archive[name], float)
+                    stored = archive[name]
+                    if 8 * np.size(stored) > MAX_TEXT_BYTES:
+                        raise ValueError(f"{np.size(stored):,} values are too many")
+                    values = np.asarray(stored, float)
                     if not np.isfinite(values).all():
                         raise ValueError("some values are not finite")
                     found[name] = parse(values)

@@ -12,6 +12,13 @@ MAX_UNNAMED_COLUMNS = 16
 SPLAT_DC = 0.28209479177387814
 """The spherical harmonic of degree 0, with which a Gaussian splat stores its colour."""
 
+POSITION = "x y z"
+COLORS = ("red green blue", "r g b", "rf gf bf", "diffuse_red diffuse_green diffuse_blue")
+HARMONICS = "f_dc_0 f_dc_1 f_dc_2"
+NORMALS = ("nx ny nz", "normal_x normal_y normal_z")
+NUMBER_NAMES = frozenset(" ".join([POSITION, *COLORS, HARMONICS, *NORMALS]).split())
+"""The names of the columns that are read as one number each."""
+
 
 class Points(NamedTuple):
     """What a file holds, before any cleaning."""
@@ -20,23 +27,24 @@ class Points(NamedTuple):
     rgb: np.ndarray | None = None  # (N, 3) uint8
     normals: np.ndarray | None = None  # (N, 3)
     up: np.ndarray | None = None
+    textured: bool = False  # whether some of the colours are a texture's
 
 
 def from_names(path: Path, columns: Mapping[str, np.ndarray]) -> Points:
     """Points from (N,) columns with the lower-case names that PLY, PCL and CloudCompare use."""
-    if (xyz := stack(columns, "x y z")) is None:
+    if (xyz := stack(columns, POSITION)) is None:
         raise InputError(f"{path}: has no x, y and z fields")
-    return Points(xyz, named_colors(columns), stack(columns, "nx ny nz", "normal_x normal_y normal_z"))
+    return Points(xyz, named_colors(columns), stack(columns, *NORMALS))
 
 
 def named_colors(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
     """(N, 3) uint8, if some of the columns are colours."""
-    colors = stack(columns, "red green blue", "r g b", "rf gf bf", "diffuse_red diffuse_green diffuse_blue")
+    colors = stack(columns, *COLORS)
     if colors is not None:
         return to_rgb(colors)
     if (packed := stack(columns, "rgb", "rgba")) is not None and packed.itemsize == 4:
         return to_rgb(packed.view(np.uint8)[:, 2::-1])
-    if (harmonics := stack(columns, "f_dc_0 f_dc_1 f_dc_2")) is not None:
+    if (harmonics := stack(columns, HARMONICS)) is not None:
         return to_rgb((0.5 + SPLAT_DC * harmonics).clip(0, 1))
     return None
 

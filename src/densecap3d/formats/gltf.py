@@ -6,20 +6,20 @@ trimesh drops what those depend on: texture transforms, the choice of coordinate
 import json
 import struct
 from base64 import b64decode
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from densecap3d.formats.columns import Points
+from densecap3d.formats.columns import Points, to_rgb
 from densecap3d.formats.limits import MAX_SCAN_POINTS, check_count
-from densecap3d.formats.surfaces import Part, SideFiles, fans, from_linear, surface_points
+from densecap3d.formats.side_files import SideFiles, Texture
+from densecap3d.formats.surfaces import Part, Wrap, fans, from_linear, surface_points, to_linear
 from densecap3d.structures.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 Json = dict[str, Any]
 
@@ -29,28 +29,63 @@ POINTS, TRIANGLES, STRIP, FAN = 0, 4, 5, 6
 TRANSFORM, WEBP = "KHR_texture_transform", "EXT_texture_webp"
 HARMLESS = (TRANSFORM, WEBP, "KHR_mesh_quantization", "KHR_materials_", "KHR_lights_")
 """How the extensions start that are read, or that change neither shapes nor base colours."""
+INSTANCING = "EXT_mesh_gpu_instancing"
+WRAPS: dict[int, Wrap] = {10497: "repeat", 33071: "clamp", 33648: "mirror"}
+SRGB_GENERATOR = "mikedh/trimesh"
+"""It stores vertex colours as they are seen, where the format asks for their light."""
+
+FREE_ELEMENTS, ELEMENTS_PER_BYTE = 3_000_000, 4
+"""A scene may repeat its meshes up to so many vertices and faces, and so many more for each byte it has."""
+ELEMENTS_PER_PRIMITIVE = 500
+"""Placing a primitive takes as long as so many more."""
 
 
 def read_gltf(path: Path) -> Points:
     """Every mesh and cloud of a .glb or .gltf file's scene, where its nodes put it."""
     file = _File(path)
     for name in file.json.get("extensionsRequired", ()):
-        if not name.startswith(HARMLESS):
+        if not name.startswith((*HARMLESS, INSTANCING)):
             raise InputError(f"{path}: needs the extension {name}; export it without compression of any kind")
-    placed = [
-        (matrix, primitive)
-        for matrix, node in _nodes(file.json)
-        if "mesh" in node
-        for primitive in file.json["meshes"][node["mesh"]]["primitives"]
-        if primitive.get("mode", TRIANGLES) in (POINTS, TRIANGLES, STRIP, FAN)
-    ]
-    accessors = file.json.get("accessors", [])
-    vertices = sum(accessors[one["attributes"]["POSITION"]]["count"] for _, one in placed)
-    check_count(path, vertices, MAX_SCAN_POINTS, "vertices")
-    corners = sum(accessors[one["indices"]]["count"] for _, one in placed if "indices" in one)
-    check_count(path, corners // 3, 3 * MAX_SCAN_POINTS, "faces")
-    parts = [_part(file, primitive).trimmed().moved(matrix) for matrix, primitive in placed]
+    placed = [(matrix, node) for matrix, node in _nodes(file.json) if "mesh" in node]
+    if any(INSTANCING in node.get("extensions", ()) for _, node in placed):
+        raise InputError(f"{path}: repeats meshes by {INSTANCING}; export it again without GPU instances")
+
+    copies = Counter(node["mesh"] for _, node in placed)
+    primitives = {mesh: list(filter(_is_read, file.json["meshes"][mesh]["primitives"])) for mesh in copies}
+    _check_scene_size(file, [(one, copies[mesh]) for mesh in copies for one in primitives[mesh]])
+    meshes = {mesh: [_part(file, one).trimmed() for one in primitives[mesh]] for mesh in copies}
+    parts = [part.moved(matrix) for matrix, node in placed for part in meshes[node["mesh"]]]
     return surface_points(parts, file.beside)._replace(up=np.array([0.0, 1.0, 0.0]))
+
+
+def _is_read(primitive: Json) -> bool:
+    """Lines are not, and a viewer too skips a primitive without positions."""
+    is_lines = primitive.get("mode", TRIANGLES) not in (POINTS, TRIANGLES, STRIP, FAN)
+    return not is_lines and "POSITION" in primitive["attributes"]
+
+
+def _check_scene_size(file: "_File", primitives: list[tuple[Json, int]]) -> None:
+    """Refuse a scene that is too large once each of these primitives stands in it so many times."""
+    path, accessors = file.beside.path, file.json.get("accessors", [])
+    vertices = faces = placements = 0
+    for primitive, copies in primitives:
+        positions = primitive["attributes"]["POSITION"]
+        corners = abs(accessors[primitive.get("indices", positions)]["count"])
+        mode = primitive.get("mode", TRIANGLES)
+        vertices += copies * abs(accessors[positions]["count"])
+        faces += copies * {POINTS: 0, TRIANGLES: corners // 3}.get(mode, corners)
+        placements += copies
+    check_count(path, vertices, MAX_SCAN_POINTS, "vertices")
+    check_count(path, faces, 3 * MAX_SCAN_POINTS, "faces")
+
+    for primitive, _ in primitives:
+        file.stored(primitive["attributes"]["POSITION"])  # reads its buffer, whose length counts
+    limit = FREE_ELEMENTS + ELEMENTS_PER_BYTE * file.beside.total_bytes
+    if vertices + faces + ELEMENTS_PER_PRIMITIVE * placements > limit:
+        raise InputError(
+            f"{path}: repeats its meshes to {placements:,} pieces with {vertices:,} vertices and {faces:,} "
+            "faces, more than the limit for a file of its length; export it as PLY"
+        )
 
 
 class _File:
@@ -67,6 +102,12 @@ class _File:
 
     def array(self, index: int, fractions: bool = False) -> np.ndarray:
         """(count, width) the values of an accessor. Integers that stand for `fractions` are divided."""
+        values = self.stored(index)
+        divided = values.dtype.kind != "f" and self.json["accessors"][index].get("normalized", fractions)
+        return values / np.iinfo(values.dtype).max if divided else values
+
+    def stored(self, index: int) -> np.ndarray:
+        """(count, width) the values of an accessor as they lie in their buffer, without a copy."""
         accessor = self.json["accessors"][index]
         if "sparse" in accessor:
             raise InputError(f"{self.beside.path}: has sparse arrays; export it again from Blender")
@@ -75,9 +116,7 @@ class _File:
             self.json["bufferViews"][accessor["bufferView"]].get("byteStride", 0), width * kind.itemsize
         )
         data, start = self._view(accessor["bufferView"]), accessor.get("byteOffset", 0)
-        values = np.ndarray((accessor["count"], width), kind, data, start, (step, kind.itemsize))
-        divided = kind.kind != "f" and accessor.get("normalized", fractions)
-        return values / np.iinfo(kind).max if divided else values
+        return np.ndarray((accessor["count"], width), kind, data, start, (step, kind.itemsize))
 
     def _view(self, index: int) -> memoryview:
         view = self.json["bufferViews"][index]
@@ -91,7 +130,7 @@ class _File:
             return self.chunk
         return memoryview(_embedded(uri) or self.beside.read(uri))
 
-    def _image(self, index: int) -> "Image | None":
+    def _image(self, index: int) -> Texture | None:
         image = self.json["images"][index]
         data = _embedded(image["uri"]) if "uri" in image else bytes(self._view(image["bufferView"]))
         return self.beside.texture(f"image {index}" if data else image["uri"], data)
@@ -105,13 +144,18 @@ def _nodes(content: Json) -> Iterator[tuple[np.ndarray, Json]]:
     """Each node of the scene, and the (4, 4) transform from it to the world."""
     from scipy.spatial.transform import Rotation
 
-    roots = content["scenes"][content.get("scene", 0)].get("nodes", ())
+    nodes = content.get("nodes") or [{"mesh": mesh} for mesh in range(len(content.get("meshes", ())))]
+    if content.get("scenes"):
+        roots = content["scenes"][content.get("scene", 0)].get("nodes", ())
+    else:  # a library of parts, all of which are taken
+        children = {child for node in nodes for child in node.get("children", ())}
+        roots = [index for index in range(len(nodes)) if index not in children]
     queue, seen = [(np.eye(4), index) for index in roots], set()
     for parent, index in queue:
         if index in seen:
             raise ValueError("a node has two parents")
         seen.add(index)
-        node, local = content["nodes"][index], np.eye(4)
+        node, local = nodes[index], np.eye(4)
         local[:3, :3] = Rotation.from_quat(node.get("rotation", (0, 0, 0, 1))).as_matrix() * node.get(
             "scale", 1
         )
@@ -131,22 +175,31 @@ def _part(file: _File, primitive: Json) -> Part:
     xyz, colors = file.array(primitive["attributes"]["POSITION"]), attribute("COLOR_0")
     order = file.array(primitive["indices"]).ravel() if "indices" in primitive else np.arange(len(xyz))
     faces = _triangles(order, primitive.get("mode", TRIANGLES))
-    factor, mapping = _base_color(
-        file.json["materials"][primitive["material"]] if "material" in primitive else {}
-    )
-    rgb = texture = uv = None
+    material = file.json["materials"][primitive["material"]] if "material" in primitive else {}
+    factor, mapping = _color(material, painted=colors is not None)
+
+    rgb = None
     if colors is not None:
-        rgb = from_linear(colors[:, :3] * factor)
+        light = colors[:, :3]
+        if SRGB_GENERATOR in file.json.get("asset", {}).get("generator", ""):
+            light = to_linear(to_rgb(light))
+        rgb = from_linear(light * factor)
     elif "material" in primitive:
         rgb = np.tile(from_linear(factor[None]), (len(xyz), 1))
-    if mapping is not None:
-        transform = mapping.get("extensions", {}).get(TRANSFORM, {})
-        coordinates = attribute(f"TEXCOORD_{transform.get('texCoord', mapping.get('texCoord', 0))}")
-        if coordinates is not None:
-            source = file.json["textures"][mapping["index"]]
-            texture = file.image(source.get("extensions", {}).get(WEBP, source)["source"])
-            uv = _transformed(coordinates, transform)[faces]
-    return Part(xyz, faces, rgb, attribute("NORMAL"), texture, uv, painted=colors is not None)
+    part = Part(xyz, faces, rgb, attribute("NORMAL"), painted=colors is not None)
+    if mapping is None:
+        return part
+
+    transform = mapping.get("extensions", {}).get(TRANSFORM, {})
+    coordinates = attribute(f"TEXCOORD_{transform.get('texCoord', mapping.get('texCoord', 0))}")
+    texture = file.json["textures"][mapping["index"]]
+    source = texture.get("extensions", {}).get(WEBP, texture).get("source")
+    if coordinates is None or source is None:
+        return part
+    sampler = file.json["samplers"][texture["sampler"]] if "sampler" in texture else {}
+    wraps = WRAPS.get(sampler.get("wrapS", 0), "repeat"), WRAPS.get(sampler.get("wrapT", 0), "repeat")
+    uv = _transformed(coordinates[: len(xyz)], transform)[part.faces]
+    return replace(part, texture=file.image(source), uv=uv, wraps=wraps)
 
 
 def _triangles(order: np.ndarray, mode: int) -> np.ndarray:
@@ -158,11 +211,19 @@ def _triangles(order: np.ndarray, mode: int) -> np.ndarray:
     return order[np.column_stack([first, first + 1 + first % 2, first + 2 - first % 2])]
 
 
-def _base_color(material: Json) -> tuple[np.ndarray, Json | None]:
-    """A material's (3,) linear factor, and which texture it takes and how."""
+def _color(material: Json, painted: bool) -> tuple[np.ndarray, Json | None]:
+    """A material's (3,) linear factor, and which texture it takes and how.
+
+    These are the base colour's, unless that shows nothing: baked scans may emit their colours instead.
+    """
     older = material.get("extensions", {}).get("KHR_materials_pbrSpecularGlossiness")
     model, key = (older, "diffuse") if older else (material.get("pbrMetallicRoughness", {}), "baseColor")
-    return np.array(model.get(key + "Factor", (1, 1, 1))[:3], float), model.get(key + "Texture")
+    factor, mapping = np.array(model.get(key + "Factor", (1, 1, 1))[:3], float), model.get(key + "Texture")
+    emitted = np.array(material.get("emissiveFactor", (0, 0, 0)), float)
+    only_emits_a_texture = "emissiveTexture" in material and mapping is None and not painted
+    if emitted.any() and (only_emits_a_texture or not factor.any()):
+        return emitted, material.get("emissiveTexture")
+    return factor, mapping
 
 
 def _transformed(uv: np.ndarray, transform: Json) -> np.ndarray:

@@ -12,8 +12,12 @@ from densecap3d.formats.columns import Points, from_names, named_colors, stack, 
 from densecap3d.formats.limits import MAX_SCAN_POINTS, check_count
 from densecap3d.formats.mesh import GENERATED
 from densecap3d.formats.ply import Ply, parse_ply
-from densecap3d.formats.surfaces import Part, SideFiles, fans, surface_points
+from densecap3d.formats.side_files import SideFiles
+from densecap3d.formats.surfaces import Part, fans, surface_points
 from densecap3d.structures.errors import InputError
+
+MIN_OPACITY = 0.05
+"""The share of a splat's highest opacity under which a Gaussian is left out."""
 
 
 def read_ply(path: Path) -> Points:
@@ -23,13 +27,13 @@ def read_ply(path: Path) -> Points:
         raise InputError(f"{path}: is a compressed splat; export it from SuperSplat without compression")
     points = from_names(path, ply.vertex)
     if not ply.face:
-        return points
+        return _without_faint_splats(points, ply)
     corners, polygon = fans(ply.polygons.sizes)
     faces = ply.polygons.values[corners]
     mesh = Part(points.xyz, faces, points.rgb)
     if GENERATED in ply.header:  # coarse, but its vertices are the very points that models train on
         return mesh.vertices()._replace(up=np.array([0.0, 0.0, 1.0]))
-    names = re.findall(r"(?im)^comment\s+TextureFile\s+(.*\S)", ply.header)
+    names = re.findall(r"(?im)^comment\s+TextureFile[ \t]++(.*\S)", ply.header)
     textures = [beside.texture(name) for name in names]
     if textures and not beside.faults and (uv := _ply_uv(ply)) is not None:
         numbers = ply.face.get("texnumber", np.zeros(len(ply.polygons.sizes), int))[polygon]
@@ -43,6 +47,19 @@ def read_ply(path: Path) -> Points:
         separate = np.arange(faces.size).reshape(-1, 3)
         mesh = Part(points.xyz[faces.ravel()], separate, colors[polygon].repeat(3, axis=0))
     return surface_points([mesh], beside)
+
+
+def _without_faint_splats(points: Points, ply: Ply) -> Points:
+    """A splat's training leaves Gaussians in the air that no viewer shows."""
+    opacity = stack(ply.vertex, "opacity")  # (N, 1)
+    if opacity is None:
+        return points
+    stored_as_logit = opacity.dtype.kind == "f" and (opacity.min() < 0 or opacity.max() > 1)
+    if stored_as_logit:
+        opacity = 1 / (1 + np.exp(-opacity))
+    visible = opacity[:, 0] >= MIN_OPACITY * np.nanmax(opacity)
+    rgb, normals = (None if values is None else values[visible] for values in (points.rgb, points.normals))
+    return Points(points.xyz[visible], rgb, normals)
 
 
 def _ply_uv(ply: Ply) -> np.ndarray | None:
@@ -68,7 +85,7 @@ def read_obj(path: Path) -> Points:
     beside: Any = _Resolver(path)
     content = load_obj(io.StringIO(text), beside)
     meshes = content["geometry"].values() if "geometry" in content else [content]
-    return surface_points([_obj_part(mesh) for mesh in meshes], beside)
+    return surface_points([_obj_part(mesh, beside) for mesh in meshes], beside)
 
 
 class _Resolver(SideFiles):
@@ -97,7 +114,7 @@ def _counted_from_the_start(lines: list[str]) -> Iterator[str]:
         yield line
 
 
-def _obj_part(mesh: dict[str, Any]) -> Part:
+def _obj_part(mesh: dict[str, Any], beside: SideFiles) -> Part:
     xyz, polygons = mesh["vertices"], mesh.get("faces", np.empty((0, 3)))
     faces = polygons.ravel()[fans(np.full(len(polygons), polygons.shape[1]))[0]]
     visual: Any = mesh.get("visual")
@@ -105,7 +122,9 @@ def _obj_part(mesh: dict[str, Any]) -> Part:
     if material and material.image and not material.image.format:  # trimesh's stand-in for no material
         material = None
     if material and material.image and visual.uv is not None:
-        return Part(xyz, faces, texture=material.image, uv=visual.uv[faces])
+        # trimesh opens an image anew for each material that names it.
+        texture = beside.texture("its texture", material.image.fp.getvalue())
+        return Part(xyz, faces, texture=texture, uv=visual.uv[faces])
     if material and "vertex_colors" not in mesh:
         return Part(xyz, faces, np.tile(material.diffuse[:3], (len(xyz), 1)), painted=False)
     rgb = to_rgb(mesh["vertex_colors"]) if "vertex_colors" in mesh else None

@@ -15,6 +15,8 @@ from densecap3d.formats.limits import MAX_SCAN_BYTES, MAX_SCAN_POINTS, check_cou
 from densecap3d.structures.errors import InputError
 
 MAX_HEADER_BYTES = 2**16
+HEADER_END = re.compile(rb"(?i)([\r\n])[ \t]*+end_header[ \t]*+(?:\1|\r?\n)")
+"""The last line of a header. It ends in a bare carriage return only if the line before it does."""
 OLD_TYPES = {"char": "i1", "uchar": "u1", "int": "i4", "uint": "u4", "float": "f4"}
 """The names that mean another type, or none, to NumPy. It knows the rest, such as `short` and `float32`."""
 
@@ -50,15 +52,16 @@ def parse_ply(path: Path) -> Ply:
     """The vertices and faces of a text or binary file. Other elements, such as PCL's camera, are skipped."""
     check_size(path, MAX_SCAN_BYTES)
     with path.open("rb") as file:
-        start = re.match(rb"(?is)(.{0,3}ply\s.*?\n)\s*end_header[ \t]*\r?\n", file.read(MAX_HEADER_BYTES))
-        if not start:
+        head = file.read(MAX_HEADER_BYTES)
+        end = HEADER_END.search(head)
+        if not end or not re.match(rb"(?is).{0,3}ply\s", head):
             raise InputError(f"{path}: not a PLY file, or cut short")
-        header = start[1].decode(errors="replace")
-        vertices = re.search(r"(?m)^\s*element\s+vertex\s+0*([1-9]\d{0,30})", header)
+        header = b"\n".join(head[: end.start()].splitlines()).decode(errors="replace")
+        vertices = re.search(r"(?m)^[ \t]*element\s+vertex\s+0*([1-9]\d{0,30})", header)
         if not vertices:
             raise InputError(f"{path}: holds no vertices")
         check_count(path, int(vertices[1]), MAX_SCAN_POINTS, "vertices")
-        file.seek(start.end())
+        file.seek(end.end())
         data = file.read()
     try:
         with np.errstate(all="ignore"):

@@ -1,56 +1,27 @@
 """Coloured points from the parts of a mesh, whichever format they came in."""
 
-import io
 import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
-from urllib.parse import unquote
+from typing import Literal
 
 import numpy as np
 
 from densecap3d.formats.columns import Points, to_rgb
-from densecap3d.formats.limits import MAX_SCAN_BYTES, check_size
 from densecap3d.formats.mesh import vertex_normals
 from densecap3d.formats.ply import ranges
+from densecap3d.formats.side_files import SideFiles, Texture
 from densecap3d.structures.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SURFACE_POINTS = 200_000
 """How many points are drawn from the triangles of a coarse mesh."""
 COARSE = 1 / 20_000
 """A triangle with more than this share of the whole area is too large for its corners to stand for it."""
+CLOUD_LEAD = 10
+"""A cloud with this many points for each triangle beside it is the scan, and the triangles are markers."""
 GREY = 128
 
-
-class SideFiles:
-    """The files that a mesh names, from the mesh's own folder and from nowhere else."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.faults: list[str] = []
-
-    def read(self, name: str) -> bytes:
-        """The content of a file. The name may be a URI, or a path on the machine that wrote the mesh."""
-        folder, given = self.path.parent.resolve(), PureWindowsPath(name.strip())
-        for relative in (given.as_posix(), unquote(given.as_posix()), given.name):
-            if (file := (folder / relative).resolve()).is_relative_to(folder) and file.is_file():
-                check_size(file, MAX_SCAN_BYTES)
-                return file.read_bytes()
-        self.faults.append(f"{name!r} is not in its folder")
-        raise InputError(f"{self.path}: {self.faults[-1]}")
-
-    def texture(self, name: str, data: bytes | None = None) -> "Image | None":
-        """The image in `data`, or else in the named file. None, and a fault, if it cannot be read."""
-        from PIL import Image
-
-        try:
-            return Image.open(io.BytesIO(self.read(name) if data is None else data))
-        except (InputError, OSError, Image.DecompressionBombError):
-            self.faults.append(f"{name!r} is not an image that can be read")
-            return None
+Wrap = Literal["repeat", "clamp", "mirror"]
+"""What a texture shows beyond its edge."""
 
 
 @dataclass
@@ -61,9 +32,10 @@ class Part:
     faces: np.ndarray  # (F, 3), none in a cloud
     rgb: np.ndarray | None = None  # (N, 3) uint8
     normals: np.ndarray | None = None  # (N, 3), which only a cloud needs
-    texture: "Image | None" = None
+    texture: Texture | None = None
     uv: np.ndarray | None = None  # (F, 3, 2) where each corner lies in the texture, from its bottom left
     painted: bool = True  # whether the colours are the vertices' own, and not a material's
+    wraps: tuple[Wrap, Wrap] = ("repeat", "repeat")  # along u and v
 
     def __post_init__(self) -> None:
         self.xyz, faces = np.asarray(self.xyz, np.float64), np.asarray(self.faces, np.int64)
@@ -125,11 +97,20 @@ class Part:
     def _textured(self, rgb: np.ndarray | None, uv: np.ndarray | None) -> np.ndarray | None:
         if self.texture is None or uv is None:
             return rgb
-        size = np.array(self.texture.size)
-        inside = np.where((uv < 0) | (uv > 1), uv % 1, uv)  # a texture repeats
-        x, y = np.minimum(inside * size, size - 1).astype(np.intp).T
-        texels = np.asarray(self.texture.convert("RGB"))[::-1][y, x]
+        height, width, _ = self.texture.texels.shape
+        x = _texel_indices(uv[:, 0], width, self.wraps[0])
+        y = _texel_indices(uv[:, 1], height, self.wraps[1])
+        texels = self.texture.texels[y, x]
         return texels if rgb is None else from_linear(to_linear(texels) * to_linear(rgb))
+
+
+def _texel_indices(coordinates: np.ndarray, size: int, wrap: Wrap) -> np.ndarray:
+    """(N,) the columns or rows of a texture at these coordinates, which cross it from 0 to 1."""
+    if wrap == "repeat":
+        coordinates = np.where(coordinates == 1, 1, coordinates % 1)
+    elif wrap == "mirror":
+        coordinates = 1 - np.abs(coordinates % 2 - 1)
+    return (coordinates * size).clip(0, size - 1).astype(np.intp)
 
 
 def to_linear(rgb: np.ndarray) -> np.ndarray:
@@ -153,10 +134,25 @@ def fans(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.column_stack([first, second, second + 1]), polygon
 
 
+def _without_markers(parts: list[Part], beside: SideFiles) -> list[Part]:
+    """Leave out a few triangles beside a cloud, such as the cameras that a reconstruction draws."""
+    clouds = [part for part in parts if not len(part.faces)]
+    points, triangles = sum(len(part.xyz) for part in clouds), sum(len(part.faces) for part in parts)
+    if not triangles or points < CLOUD_LEAD * triangles:
+        return parts
+    message = (
+        f"{beside.path}: read its cloud of {points:,} points without the {triangles:,} triangles beside it"
+    )
+    warnings.warn(message, stacklevel=2)
+    return clouds
+
+
 def surface_points(parts: list[Part], beside: SideFiles) -> Points:
     """The vertices of all parts, or points on their surface if the mesh is coarse."""
     if not parts:
         raise InputError(f"{beside.path}: holds no vertices")
+    beside.check_textures()
+    parts = _without_markers(parts, beside)
     areas = [np.linalg.norm(part.crosses(), axis=1) for part in parts]
     total, rng = sum(area.sum() for area in areas), np.random.default_rng(0)
     coarse = sum(area[area > COARSE * total].sum() for area in areas) > 0.1 * total
@@ -178,4 +174,5 @@ def surface_points(parts: list[Part], beside: SideFiles) -> Points:
     if beside.faults:
         warnings.warn(f"{beside.path}: read without its textures, since {beside.faults[0]}", stacklevel=2)
         rgb = rgb if all(part.painted and part.rgb is not None for part in parts) else None
-    return Points(np.vstack([piece.xyz for piece in pieces]), rgb, join("normals", 0))
+    textured = any(part.texture is not None for part in parts)
+    return Points(np.vstack([piece.xyz for piece in pieces]), rgb, join("normals", 0), textured=textured)
