@@ -40,7 +40,7 @@ def test_the_json_holds_what_python_gives(room, tmp_path):
     one = load("a.ckpt").describe("room.npy", up="-y", scale=0.001)
     objects = [asdict(found) for found in one]
     entry = {"format_version": 1, "file": "room.npy", "up": [0, -1, 0], "scale": 0.001, "objects": objects}
-    entry |= {"frame": "file", "assumed": "", "notes": [], "axes": one.axes.tolist()}
+    entry |= {"frame": "file", "assumed": "", "notes": [], "hidden": one.hidden, "axes": one.axes.tolist()}
     assert objects
     assert json.loads((tmp_path / "new/a.json").read_text()) == json.loads(json.dumps({"room": entry}))
 
@@ -96,7 +96,9 @@ def test_min_score_and_an_estimated_scale(room, tmp_path, capsys):
     describe("room.npy", "--scale", "auto", "--min-score", "1", "--out", "a.json")
     entry = json.loads(Path("a.json").read_text())["room"]
     assert (entry["objects"], entry["scale"]) == ([], pytest.approx(7, rel=0.35))
-    assert "a unit is about" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "a unit is about" in printed
+    assert entry["hidden"] > 0 and f"low scores: {entry['hidden']} more" in printed
 
 
 def test_scans_are_let_go_unless_the_page_needs_them(room, tmp_path, monkeypatch):

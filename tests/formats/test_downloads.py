@@ -3,13 +3,16 @@
 import hashlib
 import json
 import multiprocessing
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from tests.tiny import data_args, epoch_args, refused, results, run
 
 import densecap3d
+from densecap3d.checkpoints.published import open_weights
 from densecap3d.cli.main import main
 from densecap3d.formats import downloads
 from densecap3d.formats.downloads import PUBLISHED, Download, fetch
@@ -92,7 +95,20 @@ def test_nothing_is_fetched_unless_a_name_is_given(server, capsys, tmp_path, mon
     assert not server.asked
 
 
-def test_a_name_is_fetched_and_imported_once_for_every_command(server, real_data, tmp_path):
+def test_a_name_follows_its_file_and_takes_no_other_kind(server, real_data, tmp_path):
+    weights, cache = real_data / "weights", tmp_path / "weights"
+    cache.mkdir()
+    shutil.copyfile(weights / "ScanRefer_vocabulary.json", cache / "ScanRefer_vocabulary.json")
+    shutil.copyfile(weights / "vote2cap_pp_fixture.pth", cache / "vote2cap-pp.pth")
+    assert open_weights(Path("vote2cap-pp")).info.captions
+    shutil.copyfile(weights / "votenet_xyz_color_normal.pth", cache / "vote2cap-pp.pth")
+    with pytest.raises(
+        densecap3d.InputError, match=r"holds a VoteNet .* but vote2cap-pp is a Vote2Cap-DETR\+"
+    ):
+        open_weights(Path("vote2cap-pp"))
+
+
+def test_a_name_is_fetched_once_for_every_command(server, real_data, tmp_path):
     for name, file in {
         "vote2cap-pp.pth": "vote2cap_pp_fixture.pth",
         "ScanRefer_vocabulary.json": "ScanRefer_vocabulary.json",

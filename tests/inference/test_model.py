@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import trimesh
 from scipy.spatial.transform import Rotation
 from tests.formats.exports import KINDS, Y_UP, export, turn
 from tests.geometry.rooms import CENTERS, flat, furnished_room, house
@@ -40,6 +41,30 @@ def test_describing_is_repeatable_and_leaves_the_random_state(ckpt, room):
     assert list(described) == model.describe(room).objects != model.describe(room, seed=1).objects
     assert described[0].score == max(found.score for found in described.objects)
     assert {(found.caption, found.yaw) for found in described} == {(None, 0)}
+
+
+def test_the_cut_of_the_weights_that_detect_is_the_default(ckpt, model, room, tmp_path):
+    every = model.describe(room, min_score=0)
+    content = torch.load(ckpt)
+    content["densecap3d"]["cut"] = (every[2].score + every[3].score) / 2
+    torch.save(content, tmp_path / "cut.ckpt")
+    with_cut = load(tmp_path / "cut.ckpt")
+    described = with_cut.describe(room)
+    assert (described.objects, described.hidden) == (every[:3], len(every) - 3)
+    assert with_cut.describe(room, min_score=0).objects == every.objects
+
+
+def test_a_gpu_whose_kernels_do_not_build_gets_the_remedy_before_any_weights_are_read(monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    ones = torch.ones
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", lambda *shape, device: ones(*shape))
+    monkeypatch.setattr("densecap3d.ops.devices.backend_name", lambda _: "triton")
+    monkeypatch.setattr("densecap3d.ops.devices.farthest_point_sample", no_compiler)
+    with pytest.raises(InputError, match="gcc and python3-dev"):
+        load("missing.ckpt", "cuda")
 
 
 def test_labelled_scans_stay_as_they_are(model, room):
@@ -188,6 +213,23 @@ def test_a_tilted_room_a_corner_with_y_up_and_a_hall_give_their_furniture(shapes
     assert_found(shapes_only.describe(Scan("corner", xyz[xyz[:, 0] < 0] @ Y_UP.T)), CENTERS[:5], Y_UP)
     hall = furnished_room(height=5.5, width=9.6, points=150_000).xyz
     assert_found(shapes_only.describe(Scan("hall", hall)), CENTERS)
+
+
+def test_an_empty_room_and_a_bare_corridor_have_no_objects(shapes_only):
+    for extent in ((5, 4, 2.5), (10, 1.8, 2.5)):
+        xyz = trimesh.sample.sample_surface(trimesh.creation.box(extent), 40_000, seed=0)[0]
+        described = shapes_only.describe(Scan("bare", xyz[xyz[:, 2] < 1.24]), up="z", scale=1)
+        assert (described.objects, described.hidden > 0) == ([], True)
+
+
+def test_the_authors_rule_shows_most_of_what_a_modest_detector_finds(real_data, tmp_path):
+    weights = real_data / "weights"
+    imported = import_weights(weights / "vote2cap_pp_fixture.pth", weights / "ScanRefer_vocabulary.json")
+    torch.save(imported.content, tmp_path / "a.ckpt")
+    described = load(tmp_path / "a.ckpt").describe(
+        real_data / "scannet/scans/scene0000_00", decoding="greedy"
+    )
+    assert count_found(described.scan.objects, *boxes_of(described)) >= 18
 
 
 def test_a_room_without_a_unit_gives_its_furniture_on_request(shapes_only):

@@ -17,15 +17,24 @@ def cubes(*rows):
     )
 
 
-def shown(scenes, parts=(Part(),), min_score=None):
-    return [x for one in select_objects(scenes, parts, min_score) for x in one.center[one.kept, 0].tolist()]
+def shown(scenes, parts=(Part(),), min_score=None, share=0):
+    selected = select_objects(scenes, parts, min_score, share).scenes
+    return [x for one in selected for x in one.center[one.kept, 0].tolist()]
 
 
-def test_the_default_score_follows_the_best_and_a_stated_one_is_absolute():
+def test_hidden_boxes_are_counted_without_their_repeats():
+    scene = cubes(
+        (0, 0.9, 0, True), (0.7, 0.3, 1, True), (3, 0.6, 0, True), (6, 0.2, 0, True), (9, 0.2, 0, False)
+    )
+    assert [select_objects([scene], [Part()], cut).hidden for cut in (0, None, 0.7, 1)] == [0, 1, 2, 3]
+
+
+def test_without_a_cut_the_networks_own_test_decides_and_a_stated_one_is_absolute():
     sure, weak = (
         cubes((0, best, 0, True), (3, best - 0.03, 0, True), (6, best - 0.2, 0, True)) for best in (1, 0.6)
     )
-    assert shown([sure]) == shown([weak]) == [0, 3]
+    assert (shown([sure]), shown([weak])) == ([0, 3, 6], [0, 3])
+    assert shown([sure], share=0.93) == shown([weak], share=0.93) == [0, 3]
     assert shown([weak], min_score=0.3) == [0, 3, 6]
     assert shown([weak], min_score=0.9) == shown([cubes((0, 0.4, 0, True))]) == []
     with pytest.raises(InputError, match="from 0 to 1"):
@@ -40,7 +49,7 @@ def test_a_repeat_of_another_class_is_dropped():
 
 def test_overlapping_proposals_vote_on_box_and_class():
     votes = cubes((0, 1.0, 0, True), (0.3, 0.75, 1, False), (0.5, 0.75, 1, False), (torch.nan, 0.9, 0, False))
-    (scene,) = select_objects([votes], [Part()], None)
+    (scene,) = select_objects([votes], [Part()], None).scenes
     assert scene.center[scene.kept, 0].tolist() == pytest.approx([0.24])
     assert scene.class_prob[0].tolist() == pytest.approx([0.4, 0.6])
 

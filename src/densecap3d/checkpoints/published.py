@@ -14,8 +14,8 @@ from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo, is_ours
 from densecap3d.checkpoints.rebuild import rebuild
 from densecap3d.checkpoints.renaming import SPACAP3D, VOTE2CAP, VOTE2CAP_PP, rename
 from densecap3d.checkpoints.settings import class_path, to_plain
-from densecap3d.formats.downloads import Published, cache_folder, fetch, published
-from densecap3d.formats.tensors import load_tensors, save_tensors
+from densecap3d.formats.downloads import Published, fetch, published
+from densecap3d.formats.tensors import load_tensors
 from densecap3d.formats.vocabulary import read_vocabulary
 from densecap3d.models.bica import BiCAConfig
 from densecap3d.models.detr import DetrConfig
@@ -29,6 +29,8 @@ Weights = dict[str, Tensor]
 
 POINTS = 40_000
 MASK_VOTENET_OUTPUTS = 93
+VOTENET_CUT = 0.93
+"""The published xyz VoteNet's F1 on 222 of ScanNet's training scans is level from 0.90 to 0.95."""
 PUBLISHED_FEATURES = {
     features.channels: features
     for (color, multiview), normal in product([(False, False), (True, False), (False, True)], (True, False))
@@ -47,6 +49,7 @@ class Recognised(NamedTuple):
     weights: Weights
     beams: int
     tokens: str
+    cut: float | None = None  # without one, the authors' own test of what is an object decides
 
 
 def open_weights(path: Path) -> Checkpoint:
@@ -74,18 +77,27 @@ def import_weights(
 
 
 def _by_name(name: str, named: Published) -> Checkpoint:
-    """Fetch and import the authors' file, once."""
+    """Fetch the authors' file once, and import it each time, so that no import outlives its source."""
     if named.gives not in ("boxes", "captions"):
         raise InputError(f"{name} gives {named.gives}, and no boxes")
-    if not (path := cache_folder() / f"{name}.ckpt").exists():
-        file, words = fetch(named.weights), named.vocabulary and fetch(named.vocabulary)
-        try:
-            save_tensors(import_weights(file, words).content, path)
-        except InputError as error:
-            raise InputError(
-                f"{error}. Delete that file to fetch it again from {named.weights.url}"
-            ) from None
-    return Checkpoint.read(path)
+    file = fetch(named.weights)
+    vocabulary = fetch(named.vocabulary) if named.vocabulary else None
+    try:
+        checkpoint = import_weights(file, vocabulary)
+        expected = f"a {named.network} that reads {named.inputs} and gives {named.gives}"
+        if _kind(checkpoint.info) != expected:
+            raise InputError(f"{file} holds {_kind(checkpoint.info)}, but {name} is {expected}")
+    except InputError as error:
+        raise InputError(f"{error}. Delete that file to fetch it again from {named.weights.url}") from None
+    return checkpoint
+
+
+def _kind(info: ModelInfo) -> str:
+    """Imported weights in the words of the table of published ones."""
+    features = info.settings["features"]
+    inputs = ", ".join(["xyz", *(name for name in ("color", "multiview", "normal") if features[name])])
+    gives = "captions" if info.captions else "boxes"
+    return f"a {info.origin['imported']} that reads {inputs} and gives {gives}"
 
 
 def _load(path: Path) -> Any:
@@ -137,6 +149,7 @@ def _convert(content: Any, path: Path, vocabulary: Path | None, position: Positi
         captions=words is not None,
         architecture={"class_path": class_path(type(found.architecture)), "init_args": network},
         beams=found.beams,
+        cut=found.cut,
         origin={"imported": found.name, "chosen_by": f"the authors of {path.name}"},
         run={"data": {"tokens": found.tokens}},
     )
@@ -182,7 +195,9 @@ def _spacap3d(state: Weights, position: PositionKind, path: Path) -> Recognised:
         raise InputError(f"{path} holds another captioner on VoteNet, such as Scan2Cap, and not SpaCap3D")
     features = _features(weights["detector.backbone.level1.mlp.linears.0.weight"], "VoteNet", path)
     if "decoder.embedding.weight" not in weights:
-        return Recognised("VoteNet", "SpaCap3DModule", SpaCap3DConfig(), features, weights, 1, "given")
+        return Recognised(
+            "VoteNet", "SpaCap3DModule", SpaCap3DConfig(), features, weights, 1, "given", VOTENET_CUT
+        )
 
     # An early guide stores cross-attention too, but never trains it, so its norms are still the identity.
     late = any(value.any() for name, value in weights.items() if name.endswith("cross_norm.bias"))
@@ -201,4 +216,4 @@ def _spacap3d(state: Weights, position: PositionKind, path: Path) -> Recognised:
         guide="late" if late else "early",
     )
     name = f"SpaCap3D ({config.guide} guide, position: {position})"
-    return Recognised(name, "SpaCap3DModule", config, features, weights, 1, "given")
+    return Recognised(name, "SpaCap3DModule", config, features, weights, 1, "given", VOTENET_CUT)

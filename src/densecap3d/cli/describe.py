@@ -105,7 +105,7 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
     add("--html", type=Path, help="write a page that shows them in 3D, offline")
     add("--up", choices=AXES, help="the axis that is nearest to up (default: found)")
     add("--scale", type=_scale, help="metres per unit, or auto to estimate it (default: m, cm, mm, in or ft)")
-    add("--min-score", type=float, help="the lowest score to show (default: 0.93 of each scan's best)")
+    add("--min-score", type=float, help="the lowest score to show (default: the cut that the weights carry)")
     add("--beam-size", type=int, help="default: the model's own")
     add("--decoding", choices=("greedy", "beam", "consensus"), help="default: the model's own")
     add("--frames", type=Path, help="posed RGB-D frames or a .sens file, for a multiview model")
@@ -164,3 +164,8 @@ def _print_table(path: Path, description: "Description") -> None:
         console.print(Text(note, "yellow"), soft_wrap=True)
     if description:
         console.print(table)
+    if description.hidden:
+        advice = "Lower --min-score to see them"
+        console.print(
+            Text(f"Hidden for their low scores: {description.hidden} more. {advice}."), soft_wrap=True
+        )

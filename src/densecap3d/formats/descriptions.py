@@ -44,6 +44,7 @@ def _json(described: Described) -> bytes:
             "frame": one.frame,
             "assumed": one.assumed,
             "notes": list(one.notes),
+            "hidden": one.hidden,
             "up": one.up.tolist(),
             "axes": np.asarray(one.axes).tolist(),
             "scale": one.scale,

@@ -25,6 +25,7 @@ class Published(NamedTuple):
     """One set of published weights."""
 
     weights: Download
+    network: str  # as the importer names it
     gives: str
     inputs: str
     source: str
@@ -55,17 +56,18 @@ _VOTENETS = {
 
 def _vote2cap(model: str, multiview: bool) -> tuple[str, Published]:
     name, plus = model + "-multiview" * multiview, "-pp" in model
+    network = "Vote2Cap-DETR++" if plus else "Vote2Cap-DETR"
     inputs = f"xyz, {'multiview' if multiview else 'color'}, normal"
     if model.endswith("-detector"):
         folder = f"Vote2Cap_DETR{'v2' * plus}_XYZ_{'MULTIVIEW' if multiview else 'COLOR'}_NORMAL"
         weights = Download(f"{name}.pth", f"{VOTE2CAP}/pretrained/{folder}/checkpoint_best.pth", None)
-        return name, Published(weights, "boxes", inputs, "ch3cook-fdu/Vote2Cap-DETR", "MIT")
+        return name, Published(weights, network, "boxes", inputs, "ch3cook-fdu/Vote2Cap-DETR", "MIT")
     tuned, channels = "scst_" * ("-mle" not in model), "MULTIVIEW" if multiview else "RGB"
     file = f"scanrefer_{tuned}vote2cap_detr{'_pp' * plus}_XYZ_{channels}_NORMAL.pth"
     weights = Download(f"{name}.pth", f"{VOTE2CAP_HUB}/vote2cap-detr{'%2B%2B' * plus}/{file}", None)
     source = "CH3COOK/Vote2Cap-DETR-weights"
     return name, Published(
-        weights, "captions", inputs, source, "MIT", _CIDER[model][multiview], SCANREFER_WORDS
+        weights, network, "captions", inputs, source, "MIT", _CIDER[model][multiview], SCANREFER_WORDS
     )
 
 
@@ -73,7 +75,7 @@ def _votenet(inputs: str) -> tuple[str, Published]:
     url = f"{SCAN2CAP}/PRETRAIN_VOTENET_{inputs.upper().replace('-', '_')}/model.pth"
     weights = Download(f"votenet-{inputs}.pth", url, _VOTENETS[inputs])
     return f"votenet-{inputs}", Published(
-        weights, "boxes", inputs.replace("-", ", "), "daveredrum/Scan2Cap", "CC BY-NC-SA 3.0"
+        weights, "VoteNet", "boxes", inputs.replace("-", ", "), "daveredrum/Scan2Cap", "CC BY-NC-SA 3.0"
     )
 
 
@@ -91,6 +93,7 @@ PUBLISHED["enet"] = Published(
         f"{ENET}/scannetv2_enet.pth",
         "a0ac4055437a99575b3f1c0cac3aed24615dbe845bf8e01373fd72c0d66e741c",
     ),
+    "ENet",
     "multiview features",
     "RGB frames",
     "daveredrum/Pointnet2.ScanNet",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from densecap3d import ops
 from densecap3d.geometry.frame import Frame
+from densecap3d.inference.selection import Selection
 from densecap3d.models.attention import recording
 from densecap3d.models.captioner import Prompt
 from densecap3d.models.language import CaptionDecoder
@@ -28,10 +29,11 @@ Fields = dict[str, Tensor]
 
 
 def attend(
-    model: "Model", prepared: "Prepared", found: Found, proposals: Proposals, method: Method
+    model: "Model", prepared: "Prepared", found: Found, selection: Selection, method: Method
 ) -> SceneAttention:
     """The kept proposals, with the weights of every attention between their boxes and their words."""
     module, frame = model.module, prepared.frame
+    (proposals,) = selection.scenes
     with model.running():
         kept = proposals.kept.nonzero()[:, 0]
         order = proposals.objectness[kept].argsort(descending=True, stable=True)  # as in a description
@@ -52,7 +54,7 @@ def attend(
             proposals = replace(proposals, captions=list(map(tokenizer.decode, captions.tolist())))
             context_xyz = None if context is None else frame.to_file(_array(context))
     return SceneAttention(
-        model.description(prepared, proposals),
+        model.description(prepared, proposals, hidden=selection.hidden),
         [objects[row] for row in order.tolist()],
         frame.to_file(_array(proposals.query_xyz)),
         _owners(proposals, kept[order]),

@@ -17,8 +17,9 @@ from densecap3d.geometry.frame import Frame
 from densecap3d.geometry.pose import Scale
 from densecap3d.inference.given import caption_objects, drawn_objects, read_boxes
 from densecap3d.inference.preparation import Prepared, prepare
-from densecap3d.inference.selection import described_objects, select_objects
-from densecap3d.ops.devices import known_device
+from densecap3d.inference.selection import VOTENET_SHARE, Selection, described_objects, select_objects
+from densecap3d.models.votenet import VoteNet
+from densecap3d.ops.devices import check_kernels, known_device
 from densecap3d.ops.precision import half_type
 from densecap3d.prediction.decoding import DecodingName
 from densecap3d.prediction.predictor import Predictor
@@ -49,9 +50,14 @@ class Model:
     Args:
         module: The captioner, or a detector alone.
         detector: Finds the boxes in its place.
+        cut: The lowest score to show by default, as the detector's weights carry it. Without one, the
+            network's own test of what is an object decides.
     """
 
-    def __init__(self, module: Predictor, detector: Predictor | None = None) -> None:
+    def __init__(
+        self, module: Predictor, detector: Predictor | None = None, cut: float | None = None
+    ) -> None:
+        self.cut = cut
         self.module, self.detector = module, detector or module
         self.classes = self.detector.classes
         if detector and (detector.network.needs_boxes or not module.can_caption):
@@ -79,7 +85,7 @@ class Model:
             scan: A scan, a point cloud or mesh file, or a ScanNet scan folder.
             up: The axis that is nearest to up, such as "y" or "-z". By default it is found.
             scale: Metres per unit of the scan, or "auto" to estimate it. By default the unit is recognised.
-            min_score: The lowest score to show, from 0 to 1. By default 0.93 of the scan's best.
+            min_score: The lowest score to show, from 0 to 1. By default the `cut` of the weights.
             beam_size: The beam width. By default the model's own.
             decoding: "greedy", "beam" or "consensus". By default the model's own.
             boxes: A JSON file of your own boxes, to caption in its order in place of a detector's.
@@ -93,16 +99,16 @@ class Model:
         if boxes is not None:
             return self._describe_drawn(scan, Path(boxes), up, scale, min_score, beam_size, decoding, seed)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
-        located, scenes = self.propose(prepared, min_score)
+        located, (scenes, hidden) = self.propose(prepared, min_score)
         with self.running():
             if self.detector is not self.module:
-                found = self.description(prepared, *scenes)
+                found = self.description(prepared, *scenes, hidden=hidden)
                 return replace(
                     found, objects=caption_objects(self.module, prepared, found, beam_size, decoding)
                 )
             pairs = zip(located, scenes, strict=True)
             scenes = [self.module.with_captions(one, [scene], beam_size, decoding)[0] for one, scene in pairs]
-        return self.description(prepared, *scenes)
+        return self.description(prepared, *scenes, hidden=hidden)
 
     def _describe_drawn(
         self,
@@ -169,8 +175,8 @@ class Model:
                 f"{prepared.scan.name}: is described in {len(prepared.parts)} parts, each with weights of "
                 "its own. Cut out one room, and ask for the attention of that"
             )
-        (located,), (scene,) = self.propose(prepared, min_score)
-        return attend(self, prepared, located.found, scene, self.module.method.asked(beam_size, decoding))
+        (located,), selection = self.propose(prepared, min_score)
+        return attend(self, prepared, located.found, selection, self.module.method.asked(beam_size, decoding))
 
     def prepare(self, scan: Source, *, up: str | None = None, scale: Scale = None, seed: int = 0) -> Prepared:
         """Read a scan, bring it into the model's frame, and sample the network's input from each part."""
@@ -182,16 +188,17 @@ class Model:
             prepared, points=prepared.points.to(device), caption_points=prepared.caption_points.to(device)
         )
 
-    def propose(
-        self, prepared: Prepared, min_score: float | None = None
-    ) -> tuple[list[Any], list[Proposals]]:
-        """For each part, the network's output and its proposals, of which those to show are `kept`."""
+    def propose(self, prepared: Prepared, min_score: float | None = None) -> tuple[list[Any], Selection]:
+        """For each part, the network's output, and the choice of boxes to show."""
         with self.running():
             outputs = [self.detector.propose(points[None]) for points in prepared.points]
-        scenes = select_objects([scene for _, (scene,) in outputs], prepared.parts, min_score)
-        return [found for found, _ in outputs], scenes
+        scenes = [scene for _, (scene,) in outputs]
+        min_score = self.cut if min_score is None else min_score
+        share_of_best = VOTENET_SHARE if isinstance(self.detector.network.detector, VoteNet) else 0.0
+        selection = select_objects(scenes, prepared.parts, min_score, share_of_best)
+        return [found for found, _ in outputs], selection
 
-    def description(self, prepared: Prepared, *scenes: Proposals) -> DescribedScan:
+    def description(self, prepared: Prepared, *scenes: Proposals, hidden: int = 0) -> DescribedScan:
         """The kept proposals of a prepared scan's parts in its file's frame, by falling objectness."""
         frame = prepared.frame
         objects = [found for scene in scenes for found in described_objects(scene, frame, self.classes)]
@@ -205,6 +212,7 @@ class Model:
             "scannet-aligned" if prepared.scan.aligned else "file",
             prepared.assumed,
             (ONLY_GENERATED,) if self._saw_only_generated_rooms and not prepared.scan.generated else (),
+            hidden,
         )
 
     @property
@@ -253,8 +261,11 @@ def load(
         >>> model = load("vote2cap-pp")  # doctest: +SKIP
     """
     device = known_device(device)
+    if device.type == "cuda":
+        check_kernels(device)
+    checkpoints = [open_weights(Path(name)) for name in filter(None, (ckpt, detector))]
     with torch.random.fork_rng(devices=[]):  # building a network draws its first weights
-        predictors = [rebuild(open_weights(Path(name))) for name in filter(None, (ckpt, detector))]
+        predictors = [rebuild(checkpoint) for checkpoint in checkpoints]
     for predictor in predictors:
         predictor.network.to(device)
-    return Model(*predictors)
+    return Model(predictors[0], predictors[1] if detector else None, checkpoints[-1].info.cut)

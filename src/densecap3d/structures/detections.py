@@ -67,6 +67,7 @@ class Description(Sequence[DescribedObject]):
     frame: Literal["file", "scannet-aligned"] = "file"  # the frame of `scan` and of the objects
     assumed: str = ""  # what was worked out and not stated, such as "y is up, lengths are in feet"
     notes: tuple[str, ...] = ()  # what a reader must know before trusting it
+    hidden: int = 0  # how many more boxes were found, with scores too low to show
 
     def __len__(self) -> int:
         return len(self.objects)
