@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import weakref
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +38,14 @@ def test_the_json_holds_what_python_gives(room, tmp_path):
     export(tmp_path / "room.npy", room.xyz @ Y_UP * 1000, room.rgb)
     describe("room.npy", "--up", "-y", "--scale", "0.001", "--out", "new/a.json")
     one = load("a.ckpt").describe("room.npy", up="-y", scale=0.001)
-    objects = [asdict(found) for found in one]
+    keys = "label", "score", "center", "size", "yaw", "caption", "corners"
+    objects = [{key: getattr(found, key) for key in keys} for found in one]
     entry = {"format_version": 1, "file": "room.npy", "up": [0, -1, 0], "scale": 0.001, "objects": objects}
     entry |= {"frame": "file", "assumed": "", "notes": [], "hidden": one.hidden, "axes": one.axes.tolist()}
     assert objects
-    assert json.loads((tmp_path / "new/a.json").read_text()) == json.loads(json.dumps({"room": entry}))
+    written = json.loads((tmp_path / "new/a.json").read_text())
+    del written["room"]["checksum"]
+    assert written == json.loads(json.dumps({"room": entry}))
 
 
 @pytest.fixture
@@ -167,6 +170,25 @@ def test_only_an_earlier_output_of_the_same_kind_is_replaced(room, tmp_path, cap
             check_output(Path(name), [])
     with pytest.raises(SystemExit, match="2"):
         describe("first.npy", "--out", "scores.json")
+
+
+@pytest.mark.parametrize("out", ["a.json", "a.csv", "a.glb"])
+def test_an_edited_output_is_never_replaced(room, tmp_path, capsys, monkeypatch, out):
+    export(tmp_path / "room.npy", room.xyz, room.rgb)
+    describe("room.npy", "--out", out)
+    written = Path(out).read_bytes()
+    label = load("a.ckpt").describe("room.npy")[0].label
+    edited = written.replace(label.encode(), label.upper().encode(), 1)
+
+    def edit_meanwhile(*_):
+        Path(out).write_bytes(edited)
+
+    monkeypatch.setattr("densecap3d.cli.describe._print_table", edit_meanwhile)
+    for _ in ("during the work", "before it"):
+        with pytest.raises(SystemExit, match="2"):
+            describe("room.npy", "--out", out)
+        assert "edited since" in capsys.readouterr().err
+        assert Path(out).read_bytes() == edited != written
 
 
 def test_help_needs_no_torch():

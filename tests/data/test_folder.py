@@ -72,8 +72,8 @@ def test_real_rooms_with_five_labels(real_data, tmp_path):
 def test_a_point_belongs_to_the_smallest_box_around_it():
     sizes = np.array([[1, 1, 0], [4, 4, 4], [2, 2, 2.0]])
     objects = Objects(np.zeros((3, 3)), sizes, np.zeros(3, int), np.array([7, 8, 9]))
-    owners, counts = smallest_boxes(np.array([[0.5, 0, 0], [0, 0, 0.5], [0, 2, 0], [3, 0, 0]]), objects)
-    assert owners.tolist() == [7, 9, 8, -1] and counts.tolist() == [1, 3, 2]
+    owners = smallest_boxes(np.array([[0.5, 0, 0], [0, 0, 0.5], [0, 2, 0], [3, 0, 0]]), objects)
+    assert owners.tolist() == [7, 9, 8, -1]
 
 
 @pytest.mark.parametrize("tilt", [0, 0.2])
@@ -174,7 +174,7 @@ def test_one_report_lists_everything(rooms, tmp_path):
     edit_json(file(5, "json"), lambda file: [found.update(center=[0, 0, 90]) for found in file["objects"]])
     edit_json(file(6, "json"), lambda file: file["objects"][0].update(label="Seat"))
     scan = read_scan(file(7, "ply"))
-    trimesh.PointCloud(scan.xyz * 100, scan.rgb).export(file(7, "ply"))
+    trimesh.PointCloud(scan.xyz * 1e5, scan.rgb).export(file(7, "ply"))
     (folder / "val.txt").write_text("scene0006_00")
     message = plain(folder, refusal)
     expected = ["0_00.json: cut short", "1_00.json\n", "2_00: no scan of this name", "3_00.ply: cut short"]
@@ -183,7 +183,7 @@ def test_one_report_lists_everything(rooms, tmp_path):
         "boxes hold no point",
         "6_00.json: the label 'Seat' is also spelt",
     ]
-    expected += ["7_00.json: the scan would be", "6_00: in the train split and the val split"]
+    expected += ["7_00.json: cannot tell the unit", "6_00: in the train split and the val split"]
     assert [message.count(text) for text in expected] == [1] * len(expected)
 
 

@@ -79,8 +79,8 @@ def test_the_cache_follows_files_settings_and_code(root, tmp_path, monkeypatch):
     source = load('room["size"] * self.grow * 2')
     source.grow = 2
     np.testing.assert_array_equal(size(source), 4 * first)
-    change(root / "val/a.npz", size=lambda size: size * 2)
-    np.testing.assert_array_equal(size(source), 8 * first)
+    change(root / "val/a.npz", size=lambda size: size / 4)
+    np.testing.assert_array_equal(size(source), first)
 
 
 def test_moved_data_keeps_its_fingerprints(root, tmp_path):

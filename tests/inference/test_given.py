@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.inference.detectors import read_room
 from tests.tiny import fit_args, refused, results, run, tiny_module
 
 import densecap3d
@@ -59,26 +60,50 @@ def write_boxes(path, labels, center, size, **frame):
     return path
 
 
-@pytest.mark.parametrize("model", ["boxes", "bica"])
-def test_a_persons_boxes_reach_the_captioner_in_its_frame_and_come_back_as_they_were(
-    rooms, tmp_path, given, model
-):
+def test_a_persons_boxes_reach_the_captioner_in_its_frame_and_come_back_as_they_were(rooms, tmp_path, given):
+    model = Model(captioner("boxes").predictor)
     room = densecap3d.read_scan(min((rooms / "scannet/scans").iterdir()))
     true, y_up = room.objects, 1000 * np.array([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
     scan = replace(room, xyz=room.xyz @ y_up + 5000, normals=None, objects=None, aligned=False)
-    labels = ["Hatstand", *(CLASSES[label].upper() for label in true.label[1:])]
+    labels = ["Hatstand", "couch", "Office_chair", *(CLASSES[label].upper() for label in true.label[3:])]
     center, size = true.center @ y_up + 5000, true.size @ abs(y_up)
     path = write_boxes(tmp_path / "boxes.json", labels, center, size, up="y", scale=0.001)
-    found = Model(captioner(model).predictor).describe(scan, boxes=path)
+    found = model.describe(scan, boxes=path)
     assert [one.label for one in found] == labels
     np.testing.assert_allclose([[*one.center, *one.size] for one in found], np.hstack([center, size]))
-    assert [one.caption.split()[0] for one in found] == ["others", *(name.lower() for name in labels[1:])]
+    assert [one.caption.split()[0] for one in found] == [
+        "others",
+        "sofa",
+        "chair",
+        *(name.lower().split()[0] for name in labels[3:]),
+    ]
+    assert ["no class for 'Hatstand'." in note for note in found.notes] == [True]
     seen = [[float(side) for side in one.caption.split()[1:]] for one in found]
     np.testing.assert_allclose(seen, np.sort(true.size), atol=0.1)
 
-    write_boxes(path, labels, center + 50_000, size, up="y", scale=0.001)
-    with pytest.raises(densecap3d.InputError, match="lies outside the scan"):
-        Model(captioner(model).predictor).describe(scan, boxes=path)
+    write_boxes(path, labels, center * [1, 0, 1] + [0, 5000, 0], size, up="y", scale=0.001)
+    assert "under the floor by half their height" in model.describe(scan, boxes=path).notes[0]
+    write_boxes(path, labels, center, size * 1000, up="y", scale=0.001)
+    with pytest.raises(densecap3d.InputError, match="m long, in a scan of"):
+        model.describe(scan, boxes=path)
+    with pytest.raises(densecap3d.InputError, match="its up is y, and --up is z"):
+        model.describe(scan, boxes=path, up="z")
+    center[1] += 50_000
+    write_boxes(path, labels, center, size, up="y", scale=0.001)
+    with pytest.raises(densecap3d.InputError, match=r"object 1 \(couch\) lies outside the scan"):
+        model.describe(scan, boxes=path)
+
+
+def test_a_box_without_a_proposal_gets_no_caption_and_is_counted(rooms, tmp_path):
+    model, room = Model(captioner("bica").predictor), read_room(rooms)
+    proposed = model.describe(room, min_score=0)[0]
+    speck = room.xyz[0], [0.01, 0.01, 0.01]
+    path = write_boxes(
+        tmp_path / "a.json", ["chair", "cup"], *zip((proposed.center, proposed.size), speck, strict=True)
+    )
+    found = model.describe(room, boxes=path)
+    assert [one.caption is None for one in found] == [False, True]
+    assert found.notes[0].startswith("1 of the 2 boxes have no caption")
 
 
 @pytest.fixture
@@ -89,7 +114,7 @@ def turned(rooms, tmp_path):
     np.save(tmp_path / "room.npy", np.hstack([room.xyz @ axes, room.rgb]))
     table, chair = (room.objects.center[:2] @ axes).tolist()
     objects = [{"label": "table", "center": table, "size": [2, 0.8, 0.5], "yaw": 0.8}]
-    objects.append({"label": "chair", "center": chair, "size": [1, 1, 1]})
+    objects.append({"label": "chair", "center": chair, "size": [1, 1, 1], "caption": "Mine.", "id": 4})
     (tmp_path / "drawn.json").write_text(json.dumps({"objects": objects}))
     torch.save(in_memory(captioner("boxes")).content, tmp_path / "boxes.ckpt")
     return ["describe", "room.npy", "--ckpt=boxes.ckpt", "--decoding=greedy", "--up=y", "--scale=1"]
@@ -103,9 +128,10 @@ def test_a_drawn_box_turns_about_up_and_is_the_same_when_read_back(turned, tmp_p
         corners = np.array(json.loads(Path(name).read_text())["room"]["objects"][0]["corners"])
         edges = corners[[4, 1]] - corners[0]
         np.testing.assert_allclose(edges, [[2 * np.cos(0.8), 0, -2 * np.sin(0.8)], [0, 0.8, 0]], atol=0.02)
-    cos, sin = np.cos(0.3), np.sin(0.3)  # against the walls
-    sides = np.sort(read_labels(Path("first.json")).model_frame()[1][0])
-    np.testing.assert_allclose(sides, [0.8, 2 * sin + 0.5 * cos, 2 * cos + 0.5 * sin], atol=0.05)
+    drawn, last = (read_labels(Path(name)) for name in ("drawn.json", "second.json"))
+    for given, kept in zip(drawn.model_frame(last.up), last.model_frame(last.up), strict=True):
+        np.testing.assert_allclose(kept, given, atol=1e-9)  # so both train alike
+    assert (last.objects[1].references, last.objects[1].id) == (("Mine.",), 4)
 
 
 def test_the_boxes_of_another_scan_frame_or_unit_are_refused(turned, tmp_path, monkeypatch, capsys):

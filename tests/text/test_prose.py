@@ -11,6 +11,8 @@ from densecap3d.structures.prose import sentence
         ("it 's the desk 's lamp ; i do n't see it !", "It's the desk's lamp; I don't see it!"),
         ("it ' s an l - shaped sofa / bed ( the left one )", "It's an l-shaped sofa/bed (the left one)."),
         ('a sign that says " exit " is 1.5 m up ,', 'A sign that says "exit" is 1.5 m up.'),
+        ("det är en stol i hörnet", "Det är en stol i hörnet."),
+        ("一 把 2 米 的 椅 子 。", "一把2米的椅子。"),
         ("", ""),
     ],
 )

@@ -12,6 +12,17 @@ def test_words_and_marks():
     assert tokenize("It\u2019s \u201cred\u201d") == tokenize('It\'s "red"')
 
 
+def test_scripts_without_spaces_are_split_by_character():
+    assert tokenize("红色IKEA椅子。") == ["红", "色", "ikea", "椅", "子", "。"]
+    assert tokenize("赤いイス") == list("赤いイス")
+    assert tokenize("빨간 의자") == ["빨간", "의자"]
+    assert count_prose(["红色椅子", "红 色 椅 子"]) == 1
+
+
+def test_a_word_is_the_same_in_both_unicode_forms():
+    assert tokenize("Tu\u0308r") == tokenize("T\u00fcr") == ["t\u00fcr"]
+
+
 def test_utterance_rule():
     assert tokenize_utterance("It's  the 2nd café!") == ["it", "'", "s", "the", "2nd", "caf", "é", "!"]
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from densecap3d.cli.imports import import_modules
-from densecap3d.cli.outputs import DESCRIPTIONS, PAGE, check_output
+from densecap3d.cli.outputs import PAGE, check_descriptions, check_output
 from densecap3d.structures.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -27,13 +27,10 @@ AXES = ("x", "y", "z", "-x", "-y", "-z")
 def run(command: str, args: list[str]) -> None:
     """Describe each scan, and write the results of all that could be read."""
     options = _parse(command, args)
-    for output, kind in ((options.out, DESCRIPTIONS), (options.html, PAGE)):
-        if output:
-            check_output(
-                output, [*options.scans, *filter(None, [options.ckpt, options.detector, options.boxes])], kind
-            )
+    _check_outputs(options)
 
     from densecap3d.formats.descriptions import write_descriptions
+    from densecap3d.formats.labelcloud_export import write_labelcloud
     from densecap3d.formats.labels import names_its_scans
     from densecap3d.inference.model import load
     from densecap3d.structures.scan import Scan
@@ -58,6 +55,8 @@ def run(command: str, args: list[str]) -> None:
     for path in paths:
         try:
             one = model.describe(_with_features(path, options) if multiview else path, **settings)
+            if options.format:
+                write_labelcloud(options.out, one, model.classes)
         except (InputError, OSError) as error:
             named = str(error) if str(path) in str(error) else f"{path}: {error}"
             print(f"densecap3d {command}: error: {printable(named)}", file=sys.stderr)
@@ -67,7 +66,8 @@ def run(command: str, args: list[str]) -> None:
             one = replace(one, scan=Scan(one.scan.name, one.scan.xyz[:0].copy()))
         described[path] = one
     named_apart = _named_apart(described)
-    if options.out and described:
+    if options.out and described and not options.format:
+        _check_outputs(options)  # again, since the file may have been corrected meanwhile
         write_descriptions(options.out, named_apart)
     if options.html and described:
         from densecap3d.viz.page import write_page
@@ -75,6 +75,16 @@ def run(command: str, args: list[str]) -> None:
         write_page(options.html, list(named_apart.values()))
     if failed := len(paths) - len(described):
         raise InputError(f"{failed} of {len(paths)} scans could not be described")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    inputs = [*options.scans, *filter(None, [options.ckpt, options.detector, options.boxes])]
+    if options.format and options.out.exists() and not options.out.is_dir():
+        raise InputError(f"{options.out}: --format {options.format} writes a folder, and this is a file")
+    if options.out and not options.format:
+        check_descriptions(options.out, inputs)
+    if options.html:
+        check_output(options.html, inputs, PAGE)
 
 
 def _with_features(path: Path, options: argparse.Namespace) -> "Scan":
@@ -102,6 +112,7 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
     add("--detector", **weights, help="caption the boxes of these weights instead of its own")
     add("--boxes", type=Path, metavar="JSON", help="caption your own boxes")
     add("--out", type=Path, help="write the objects as .json, .csv or .glb, in each scan's frame and units")
+    add("--format", choices=["labelcloud"], help="make --out a folder in which labelCloud corrects the boxes")
     add("--html", type=Path, help="write a page that shows them in 3D, offline")
     add("--up", choices=AXES, help="the axis that is nearest to up (default: found)")
     add("--scale", type=_scale, help="metres per unit, or auto to estimate it (default: m, cm, mm, in or ft)")
@@ -121,6 +132,8 @@ def _parse(command: str, args: list[str]) -> argparse.Namespace:
         parser.error(f"--beam-size must be a positive number, not {options.beam_size}")
     if options.min_score is not None and not 0 <= options.min_score <= 1:
         parser.error(f"--min-score must be from 0 to 1, not {options.min_score}")
+    if options.format and not options.out:
+        parser.error(f"--format {options.format} needs the folder to write: add --out")
     if options.seed < 0:
         parser.error(f"--seed must be 0 or more, not {options.seed}")
     if bool(options.frames) != bool(options.enet):
@@ -154,7 +167,7 @@ def _print_table(path: Path, description: "Description") -> None:
         table.add_column(heading, overflow="fold")
     for found in description:
         vectors = (" ".join(f"{value:.2f}" for value in vector) for vector in (found.center, found.size))
-        cells = (found.label, f"{found.score:.2f}", *vectors, *[found.sentence] * captioned)
+        cells = (found.label, f"{found.score:.2f}", *vectors, *[found.sentence or ""] * captioned)
         table.add_row(*(Text(printable(cell)) for cell in cells))
     console = Console()
     console.print(Text(printable(f"{path}: {len(description)} objects"), "bold"), soft_wrap=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from densecap3d.formats.checksums import is_unedited
 from densecap3d.structures.errors import InputError
 
 # For each kind of output: its endings, and how a file of ours with that ending starts.
@@ -15,7 +16,7 @@ PAGE = dict.fromkeys((".html", ".htm"), rb"<!doctype html>.{,1000}<title>denseca
 DESCRIPTIONS = {
     ".json": rb'\{\s+"[^\n]*": \{\s+"format_version": \d+,\s+"file": ',
     ".glb": rb'glTF.{,100}"generator": "densecap3d describe"',
-    ".csv": rb"\xef\xbb\xbfscan,label,score,sentence,center_x,[\w,]*,up_z\r\n",
+    ".csv": rb"\xef\xbb\xbfscan,label,score,sentence,center_x,[\w,]*,up_z(,checksum)?\r\n",
 }
 
 
@@ -37,3 +38,15 @@ def check_output(path: Path, inputs: Sequence[Path], kind: Mapping[str, bytes] =
             )
     if not start:
         raise InputError(f"{path}: the ending chooses the format. {advice}")
+
+
+def check_descriptions(path: Path, inputs: Sequence[Path]) -> None:
+    """As `check_output`. People correct these files, so an earlier one must also be as we wrote it."""
+    check_output(path, inputs, DESCRIPTIONS)
+    content = path.read_bytes() if path.exists() else b""
+    is_bare_header = content.endswith(b",checksum\r\n") and content.count(b"\n") == 1
+    if content and not is_bare_header and not is_unedited(content):
+        raise InputError(
+            f"{path}: may have been edited since `describe` wrote it, and the results would replace it. "
+            "Give another name, or remove the file"
+        )

@@ -10,6 +10,7 @@ from densecap3d.data.request import Request
 from densecap3d.data.source import Source
 from densecap3d.structures.classes import CLASSES, OTHERS, SCANNET200
 from densecap3d.structures.errors import InputError
+from densecap3d.structures.names import composed
 from densecap3d.structures.scan import Objects
 
 
@@ -44,21 +45,23 @@ def check_classes(source: Source, request: Request, problems: Problems) -> None:
                 problems.add(OTHER_CLASSES, f"only {who} {_some(extra)}")
     elif listed and listed != SCANNET200:  # a list may leave objects out
         for name in () if trained else listed:
-            if name not in (*own, OTHERS):
+            if composed(name) not in map(composed, (*own, OTHERS)):
                 alike = get_close_matches(name, own, 1)
                 hint = f"did you mean {alike[0]!r}?" if alike else f"the data has {_some(own)}"
                 problems.add(UNKNOWN_CLASSES, f"{name!r}: {hint}")
     elif classes == SCANNET200 and tuple(own) == CLASSES:
         problems.add(OTHER_CLASSES, "ScanNet200 needs ScanNet's raw scans, since arrays hold only NYU40 ids")
-    elif extra := [name for name in own if name not in classes]:
+    elif extra := [name for name in own if composed(name) not in map(composed, classes)]:
         who = "the weights lack" if trained else "ScanNet200 lacks"
         problems.add(OTHER_CLASSES, f"{who} {_some(extra)}, having {_some(classes)}")
 
 
 def relabel(objects: Objects, own: Sequence[str], classes: Sequence[str]) -> tuple[Objects, list[int]]:
     """Objects labelled by `classes` instead of `own`, and the ids of those that have no class there."""
-    index = {name: number for number, name in enumerate(classes)}
-    label = np.array([index.get(name, index.get(OTHERS, -1)) for name in own], np.int64)[objects.label]
+    index = {composed(name): number for number, name in enumerate(classes)}
+    label = np.array([index.get(composed(name), index.get(OTHERS, -1)) for name in own], np.int64)[
+        objects.label
+    ]
     kept = label >= 0
     relabelled = Objects(objects.center[kept], objects.size[kept], label[kept], objects.object_id[kept])
     return relabelled, objects.object_id[~kept].tolist()

@@ -1,9 +1,11 @@
 """From a source's scan to its shard: check it, keep some points, and fill in what it lacks."""
 
+import logging
 from typing import Any
 
 import numpy as np
 
+from densecap3d.data.checks import MARGIN, check_boxes
 from densecap3d.data.classes import relabel
 from densecap3d.data.sampling import generator
 from densecap3d.data.shards import Shard, hash_points
@@ -12,8 +14,7 @@ from densecap3d.formats.limits import MAX_ID, MAX_OBJECTS, MAX_SCAN_POINTS, chec
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.scan import FLOOR_QUANTILE, Objects, Scan
 
-MARGIN = 1e-3
-"""Metres around a box in which a point still counts as inside."""
+log = logging.getLogger(__name__)
 
 
 def read_checked_scan(source: Source, name: str) -> Scan:
@@ -53,7 +54,7 @@ def read_checked_scan(source: Source, name: str) -> Scan:
             )
             if (objects.size < 0).any() or len(np.unique(objects.object_id)) < count:
                 raise InputError(f"{name}: a box has a negative size, or two have the same object id")
-        return Scan(
+        scan = Scan(
             name,
             checked("xyz", scan.xyz, (points, 3), np.float32),
             checked("rgb", scan.rgb, (points, 3), np.uint8, 0, 255),
@@ -61,6 +62,12 @@ def read_checked_scan(source: Source, name: str) -> Scan:
             objects=objects,
             point_object_id=checked("point_object_id", scan.point_object_id, (points,), np.int32, -1, MAX_ID),
         )
+    if objects is not None and scan.point_object_id is None:  # so the boxes were not measured from the points
+        pairs = zip(objects.object_id, objects.label, strict=True)
+        names = [f"object {object_id} ({source.classes[label]})" for object_id, label in pairs]
+        for warning in check_boxes(name, scan.xyz, objects.center, objects.size, names):
+            log.warning("%s", warning)
+    return scan
 
 
 def prepare_shard(scan: Scan, source: Source, classes: tuple[str, ...], points: int) -> Shard:
@@ -77,12 +84,7 @@ def prepare_shard(scan: Scan, source: Source, classes: tuple[str, ...], points: 
     dropped: list[int] = []
     if objects is not None:
         if owners is None:
-            owners, counts = smallest_boxes(xyz, objects)
-            if 2 * (empty := (counts == 0).sum()) > len(objects):
-                raise InputError(
-                    f"{scan.name}: {empty} of its {len(objects)} boxes hold no point. Boxes and points must "
-                    "have the same frame and units"
-                )
+            owners = smallest_boxes(xyz, objects)
         objects, dropped = relabel(objects, source.classes, classes)
     if source.estimates_normals:
         from densecap3d.geometry.normals import estimate_normals, face_the_room  # SciPy is slow to import
@@ -94,11 +96,11 @@ def prepare_shard(scan: Scan, source: Source, classes: tuple[str, ...], points: 
     return Shard(kept, rows, total, hash_points(scan.xyz), dropped)
 
 
-def smallest_boxes(xyz: np.ndarray, objects: Objects) -> tuple[np.ndarray, np.ndarray]:
-    """The id (N,) of the smallest box around each point, or -1, and how many points (K,) each box holds."""
-    owners, counts = np.full(len(xyz), -1, np.int32), np.zeros(len(objects), int)
+def smallest_boxes(xyz: np.ndarray, objects: Objects) -> np.ndarray:
+    """(N,) the id of the smallest box around each point, or -1."""
+    owners = np.full(len(xyz), -1, np.int32)
     columns, reach = np.ascontiguousarray(xyz.T), objects.size / 2 + MARGIN
     for row in np.argsort(-reach.prod(1), kind="stable"):
         inside = (np.abs(columns - objects.center[row, :, None]) <= reach[row, :, None]).all(0)
-        owners[inside], counts[row] = objects.object_id[row], inside.sum()
-    return owners, counts
+        owners[inside] = objects.object_id[row]
+    return owners

@@ -48,6 +48,10 @@ MISSING_SCANS = Kind(
 )
 MISSING_FILES = Kind("Files are missing", "Add, download or export them; docs/data.md says what each is for.")
 BROKEN = Kind("Files are broken", "Put right what each line names, or download or export the file again.")
+OTHER_LAYOUT = Kind(
+    "Label files have another tool's layout",
+    "Convert them to ours, whose keys docs/data.md lists, or to labelCloud's.",
+)
 NO_CACHE = Kind(
     "The cache cannot be written", "Make room, or set --data.cache to a folder that you may write to."
 )

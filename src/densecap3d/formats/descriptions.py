@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.checksums import BLANK, with_checksum
+from densecap3d.formats.labels import FORMAT_VERSION
 from densecap3d.formats.tables import csv_cell
 from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.detections import DescribedObject, Description
@@ -21,7 +23,6 @@ from densecap3d.structures.errors import printable
 Described = Mapping[Path, Description]
 """Each scan's file and description. No two of the scans have one name."""
 
-FORMAT_VERSION = 1
 COLUMNS = "scan,label,score,sentence,center_x,center_y,center_z,size_x,size_y,size_z,yaw,up_x,up_y,up_z"
 Y_UP_ENDINGS = (".glb", ".gltf", ".obj")
 """Blender turns these files from y up to z up as it imports them, and leaves all others as they are."""
@@ -33,7 +34,15 @@ def write_descriptions(path: Path, described: Described) -> None:
         described
     )
     with atomic_path(path) as scratch:
-        scratch.write_bytes(content)
+        scratch.write_bytes(with_checksum(content))
+
+
+def object_entry(found: DescribedObject) -> dict[str, Any]:
+    """An object as a label file holds it. An empty `caption` stays, as the place to write one."""
+    entry = asdict(found)
+    if not found.corners:
+        del entry["corners"]
+    return {key: value for key, value in entry.items() if value is not None or key == "caption"}
 
 
 def _json(described: Described) -> bytes:
@@ -48,22 +57,27 @@ def _json(described: Described) -> bytes:
             "up": one.up.tolist(),
             "axes": np.asarray(one.axes).tolist(),
             "scale": one.scale,
-            "objects": [asdict(found) for found in one],
+            "objects": [object_entry(found) for found in one],
+            "checksum": BLANK,
         }
         for file, one in described.items()
     }
-    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
+    text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)  # people correct its captions
+    return (text + "\n").encode(
+        errors="backslashreplace"
+    )  # which spells a file name's stray byte as JSON does
 
 
 def _csv(described: Described) -> bytes:
     table = io.StringIO()
     writer = csv.writer(table)
-    writer.writerow(COLUMNS.split(","))
+    writer.writerow([*COLUMNS.split(","), "checksum"])
     for one in described.values():
         for found in one:
             scan, label, sentence = map(csv_cell, (one.scan.name, found.label, found.sentence or ""))
             numbers = (*found.center, *found.size, found.yaw, *one.up.tolist())
-            writer.writerow([scan, label, round(found.score, 4), sentence, *(round(n, 6) for n in numbers)])
+            rounded = [round(number, 6) for number in numbers]
+            writer.writerow([scan, label, round(found.score, 4), sentence, *rounded, BLANK])
     return table.getvalue().encode("utf-8-sig")  # without the mark, Excel assumes a legacy encoding
 
 
@@ -84,7 +98,7 @@ def _glb(described: Described) -> bytes:
     tree = {
         "asset": {"version": "2.0", "generator": "densecap3d describe"},
         "scene": 0,
-        "scenes": [{"nodes": roots, "extras": {"format_version": FORMAT_VERSION}}],
+        "scenes": [{"nodes": roots, "extras": {"format_version": FORMAT_VERSION, "checksum": BLANK}}],
         "nodes": nodes,
         "meshes": [{"name": "box", "primitives": [{"attributes": {"POSITION": 0}, "mode": 1}]}],
         "accessors": [{"bufferView": 0} | positions],

@@ -13,9 +13,8 @@ from torch import Tensor
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.checkpoints.rebuild import rebuild
 from densecap3d.formats.scans import read_scan
-from densecap3d.geometry.frame import Frame
 from densecap3d.geometry.pose import Scale
-from densecap3d.inference.given import caption_objects, drawn_objects, read_boxes
+from densecap3d.inference.given import read_boxes, stated_pose, with_captions, with_drawn_objects
 from densecap3d.inference.preparation import Prepared, prepare
 from densecap3d.inference.selection import VOTENET_SHARE, Selection, described_objects, select_objects
 from densecap3d.models.votenet import VoteNet
@@ -103,9 +102,7 @@ class Model:
         with self.running():
             if self.detector is not self.module:
                 found = self.description(prepared, *scenes, hidden=hidden)
-                return replace(
-                    found, objects=caption_objects(self.module, prepared, found, beam_size, decoding)
-                )
+                return with_captions(found, self.module, prepared, beam_size, decoding)
             pairs = zip(located, scenes, strict=True)
             scenes = [self.module.with_captions(one, [scene], beam_size, decoding)[0] for one, scene in pairs]
         return self.description(prepared, *scenes, hidden=hidden)
@@ -127,13 +124,11 @@ class Model:
             )
         source, scan = scan, scan if isinstance(scan, Scan) else read_scan(scan)
         labels = read_boxes(boxes, scan, source)
-        up = up or (None if labels.up is None else Frame.along(labels.up).up)
-        prepared = self.prepare(scan, up=up, scale=scale or labels.scale, seed=seed)
+        up, scale = stated_pose(labels, up, scale)
+        prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
+        drawn = with_drawn_objects(self.description(prepared), labels, prepared)
         with self.running():
-            objects = caption_objects(
-                self.module, prepared, drawn_objects(labels, prepared), beam_size, decoding
-            )
-        return replace(self.description(prepared), objects=objects)
+            return with_captions(drawn, self.module, prepared, beam_size, decoding)
 
     def describe_points(self, points: Tensor | np.ndarray, beam_size: int | None = None) -> list[Proposals]:
         """Each scene's proposals for a (B, N, channels) network input, with captions for the kept ones."""

@@ -48,6 +48,8 @@ class DescribedObject:
     yaw: float  # radians, right-handed about up
     caption: str | None  # tokens with spaces between them; None from a detector without a caption head
     corners: tuple[tuple[float, ...], ...] = ()  # (8, 3); bits 4, 2 and 1 of a row: high along each of `axes`
+    captions: tuple[str, ...] | None = None  # those that a person gave with the box
+    id: int | None = None  # if one was given with the box
 
     @property
     def sentence(self) -> str | None:

@@ -4,18 +4,27 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 
+from densecap3d.structures.names import composed
+from densecap3d.structures.prose import UNSPACED
+
 # nltk splits off only the last full stop of a text, and no hyphen or slash between words.
 _JOINED = re.compile(r"(?<!\d)\.+|\.+(?!\d)|(?<=[^\W\d])[-/](?=[^\W\d])")
+_CHARACTER = re.compile(UNSPACED)
 _QUOTES = {"``": '"', "''": '"'}
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ATTACHED = re.compile(r"[^\W\d_]{2}(?:[.,;:!?]+[\"')]?|['\u2019]s)$")
+_UNSPLIT = re.compile(UNSPACED * 2)
 
 
 def tokenize(text: str) -> list[str]:
-    """Lower-case words and punctuation marks as ScanRefer splits them. Needs none of nltk's data."""
+    """Lower-case words and punctuation marks as ScanRefer splits them. Needs none of nltk's data.
+
+    Scripts without spaces between words, such as Chinese, are split into characters.
+    """
     from nltk.tokenize import NLTKWordTokenizer  # slow to import, and most files bring their tokens
 
-    spaced = _JOINED.sub(r" \g<0> ", text.lower().translate(_STRAIGHT))
+    spaced = _JOINED.sub(r" \g<0> ", composed(text).lower().translate(_STRAIGHT))
+    spaced = _CHARACTER.sub(r" \g<0> ", spaced)
     return [_QUOTES.get(token, token) for token in NLTKWordTokenizer().tokenize(spaced)]
 
 
@@ -47,7 +56,7 @@ def tokenizer_behind(captions: Sequence[Sequence[str]]) -> str:
 
 
 def count_prose(texts: Sequence[str], known: Collection[str] = ()) -> int:
-    """How many texts have a capitalised word, or one with a mark attached, that is not a `known` token."""
+    """How many texts have a capitalised, unsplit or punctuated word that is not a `known` token."""
     words = set(" ".join(texts).split()).difference(known)
-    signs = {word for word in words if word.istitle() or _ATTACHED.search(word)}
+    signs = {word for word in words if word.istitle() or _ATTACHED.search(word) or _UNSPLIT.search(word)}
     return sum(not signs.isdisjoint(text.split()) for text in texts) if signs else 0
