@@ -239,7 +239,7 @@ def test_read_only_cache(rooms, tmp_path, monkeypatch):
     opened(rooms, tmp_path / "built")
     cache = shutil.copytree(tmp_path / "built", tmp_path / "cache", copy_function=shutil.copy)
     root = copy_rooms(rooms, tmp_path)
-    for name in ("cache.FileLock", "shards.atomic_path"):
+    for name in ("cache.locks.acquire", "shards.atomic_path"):
         monkeypatch.setattr(f"densecap3d.data.{name}", refuse)
     assert_whole(opened(rooms, tmp_path / "built"), rooms)
     assert_whole(opened(root, cache), root)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import track
 from torch.utils.data import DataLoader, Dataset
@@ -23,6 +22,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 from densecap3d.data.prepare import prepare_shard, read_checked_scan
 from densecap3d.data.shards import FORMAT, read_checked, read_shard, write_checked, write_shard
 from densecap3d.data.source import Recipe, Source
+from densecap3d.formats import locks
 from densecap3d.formats.limits import MAX_SCAN_BYTES, check_size
 from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.errors import InputError
@@ -171,21 +171,16 @@ class ShardCache:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Keep other processes from building, with a lock that ends with its process.
-
-        A folder that is read-only or has no `flock` goes without. Two builds may then do the same work.
-        """
+        """Keep other processes from building. A folder that is read-only goes without a lock."""
         with ExitStack() as stack:
             with suppress(OSError):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(self.folder / "lock", mode=0o666, fallback_to_soft=False)
                 try:
-                    stack.enter_context(lock.acquire(timeout=1))
-                except Timeout:
-                    log.info(
-                        "Waiting for another process that is preparing scans and holds %s", lock.lock_file
-                    )
-                    stack.enter_context(lock.acquire())
+                    lock = locks.acquire(self.folder / "lock")
+                except locks.Locked as held:
+                    log.info("Waiting for another process that is preparing scans and holds %s", held)
+                    lock = locks.acquire(self.folder / "lock", wait=True)
+                stack.callback(lock.release)
                 for leftover in self.folder.glob(".*.partial"):
                     leftover.unlink(missing_ok=True)
             yield

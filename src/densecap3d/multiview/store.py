@@ -12,8 +12,8 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from filelock import FileLock, Timeout
 
+from densecap3d.formats import locks
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.structures.errors import InputError
 
@@ -115,12 +115,12 @@ def open_features(path: Path, weights: str) -> Iterator[FeatureFile]:
     store = FeatureFile(path.resolve(), weights)
     store.check()
     store.folder.mkdir(parents=True, exist_ok=True)
-    lock = store.folder / "densecap3d.lock"
+    lock_file = store.folder / "densecap3d.lock"
     try:
-        held = FileLock(lock).acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"{path}: another run is writing to it, and holds {lock}") from None
-    with held:
+        lock = locks.acquire(lock_file)
+    except locks.Locked as held:
+        raise InputError(f"{path}: another run is writing to it, and holds {held}") from None
+    try:
         for scratch in store.folder.glob(".*.partial"):
             scratch.unlink()
         if store.merged.exists():
@@ -128,5 +128,8 @@ def open_features(path: Path, weights: str) -> Iterator[FeatureFile]:
         yield store
         store.merge()
         with suppress(OSError):
-            lock.unlink()
-            store.folder.rmdir()
+            lock_file.unlink()
+    finally:
+        lock.release()
+    with suppress(OSError):
+        store.folder.rmdir()

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from filelock import FileLock, Timeout
-
+from densecap3d.formats import locks
 from densecap3d.structures.errors import InputError
 
 MANIFEST, STAGE, LOCK = ".synth.json", ".synth.partial", ".synth.lock"
@@ -46,12 +45,10 @@ def replace_contents(out: Path) -> Iterator[Stage]:
     _own_entries(out)
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise InputError(
-            f"Another `densecap3d synth` is writing to {out}. If none is running, delete {out / LOCK}."
-        ) from None
-    with lock:
+        lock = locks.acquire(out / LOCK)
+    except locks.Locked as held:
+        raise InputError(f"Another `densecap3d synth` is writing to {out}, and holds {held}.") from None
+    try:
         scratch = out / STAGE
         shutil.rmtree(scratch, ignore_errors=True)
         (scratch / "old").mkdir(parents=True)
@@ -66,13 +63,16 @@ def replace_contents(out: Path) -> Iterator[Stage]:
                 (stage.root / name).replace(out / name)
         finally:
             shutil.rmtree(scratch)
+    finally:
+        lock.release()
 
 
 def _own_entries(out: Path) -> list[Path]:
     """The entries of `out`, once it is sure that an earlier run wrote every byte of them."""
     checksums = _read_manifest(out / MANIFEST)
     folders = {str(parent) for name in checksums for parent in PurePosixPath(name).parents}
-    entries = [entry for entry in sorted(out.glob("*")) if entry.name not in (MANIFEST, STAGE, LOCK)]
+    own = MANIFEST, STAGE, *locks.lock_names(LOCK)
+    entries = [entry for entry in sorted(out.glob("*")) if entry.name not in own]
     unchecked = list(entries)
     while unchecked:
         path = unchecked.pop()
