@@ -39,3 +39,17 @@ class EmptySecondRank(Callback):
         first, second = module.all_gather(torch.nn.utils.parameters_to_vector(module.parameters()))
         if torch.equal(first, second):
             print("ranks agree", file=sys.stderr)
+
+
+class Signal(Callback):
+    """Signals its own process in the `count`th call of a hook."""
+
+    def __init__(self, hook: str, signal: int, count: int = 1):
+        self.calls = 0
+
+        def send(*_, **__):
+            self.calls += 1
+            if self.calls == count:
+                os.kill(os.getpid(), signal)
+
+        setattr(self, hook, send)

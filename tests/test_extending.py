@@ -58,10 +58,9 @@ def test_another_backbone_whose_tokens_come_in_any_order(rooms, project):
     unknown = launch(["describe", first_scan(rooms), "--ckpt", checkpoint])
     assert unknown.returncode == 2
     assert "--import" in unknown.stderr
-    again = run(
-        ["validate", "--import=strips", f"--ckpt_path={checkpoint}", "--trainer.accelerator=cpu"], project
-    )
-    assert results(again)["map@0.25"] == results(trained)["map@0.25"]
+    for naming in ("--import=strips", "--config=strips.yaml"):
+        again = run(["validate", naming, f"--ckpt_path={checkpoint}", "--trainer.accelerator=cpu"], project)
+        assert results(again)["map@0.25"] == results(trained)["map@0.25"]
 
 
 def test_another_detector_needs_its_loss(rooms, project, capsys):
@@ -134,7 +133,7 @@ def test_the_toy_model_of_the_first_release_trains_and_describes(rooms, tmp_path
     assert objects
     assert all(isinstance(found.caption, str) for found in objects)
 
-    del MODULES["ToyModule"], sys.modules["toy"]
+    del MODULES["toy", "ToyModule"], sys.modules["toy"]
     with pytest.raises(densecap3d.InputError, match="import the module that defines it"):
         densecap3d.load(checkpoint)
     validated = run(["validate", *args, "--ckpt_path", checkpoint], tmp_path)

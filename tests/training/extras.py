@@ -39,6 +39,16 @@ class WithHeads(BiCAModule):
         }, matched
 
 
+class WithAttention(BiCAModule):
+    """Its weights have the same shapes for any number of heads."""
+
+    free = ("strength",)
+
+    def __init__(self, heads: int = 4, strength: float = 1.0, **kwargs):
+        super().__init__(**kwargs)
+        self.attention = nn.MultiheadAttention(8, heads)
+
+
 class WithScheduler(BiCAModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.5)

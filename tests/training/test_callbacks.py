@@ -9,6 +9,8 @@ from tests.tiny import logged, results, room_data, weights
 from tests.training.watching import Scripted, columns
 
 from densecap3d import InputError
+from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.data.sampling import Plan
 from densecap3d.training.phases import Phase
 from densecap3d.training.schedule import Schedule
 
@@ -93,9 +95,16 @@ def test_a_prediction_writer_gets_the_proposals(train, rooms, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "average", [callbacks.WeightAveraging, partial(callbacks.EMAWeightAveraging, decay=0.5)]
+    ("average", "validates"),
+    [
+        (callbacks.WeightAveraging, True),
+        (partial(callbacks.EMAWeightAveraging, decay=0.5), True),
+        (partial(callbacks.EMAWeightAveraging, decay=0.5), False),
+    ],
 )
-def test_averaged_weights_are_the_ones_validated_and_kept(train, average):
+def test_averaged_weights_are_the_ones_validated_and_kept(train, average, validates, monkeypatch):
+    if not validates:  # as with an empty val.txt
+        monkeypatch.setattr(ScanDataModule, "_eval_plan", lambda *_: Plan([], 1, 0, 1))
     name, steps = "network.detector.class_head.output.bias", []
     keep = callbacks.LambdaCallback(
         on_train_batch_end=lambda _, module, *rest: steps.append(module.state_dict()[name].clone())

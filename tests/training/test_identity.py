@@ -139,9 +139,10 @@ def test_a_checkpoint_that_lightning_left_for_slurm_is_not_resumed(stopped, room
 def test_shared_weights_hold_no_paths_and_no_checkpoint_has_one_created(rooms, tmp_path, monkeypatch):
     sender = tmp_path / "sender"
     first = run(fit_args("bica", rooms, sender, (1, 0, 0)), sender)
-    folder = run(
-        [*fit_args("bica", rooms, sender, (0, 1, 0)), ANEW, first / "checkpoints/best-detect.ckpt"], sender
-    )
+    args = [*fit_args("bica", rooms, sender, (0, 1, 0)), ANEW, first / "checkpoints/best-detect.ckpt"]
+    args += ["--trainer.callbacks+=ModelCheckpoint", f"--trainer.callbacks.dirpath={sender / 'more'}"]
+    folder = run([*args, "--trainer.max_steps=1"], sender)
+    main(resume(folder, f"--data.cache={sender / 'moved'}"))  # so the recorded changes hold paths too
     assert str(tmp_path.parent).encode() not in (folder / "checkpoints/best-mle.ckpt").read_bytes()
     copy = shutil.copytree(folder, tmp_path / "receiver/run-001")
     shutil.rmtree(sender)

@@ -1,13 +1,25 @@
 """Weights carry what made them, and the cut that their validation chose."""
 
+import csv
+import importlib
 import itertools
+import json
+import shutil
+from functools import partial
 
-from tests.tiny import room_data, tiny_module
+import pytest
+from lightning.pytorch import callbacks
+from tests.tiny import data_args, fit_args, results, room_data, run, tiny_module
+from tests.training.extras import Shrink
 from tests.training.watching import Scripted
 
+from densecap3d.checkpoints.digests import code_digest, weights_digest
 from densecap3d.checkpoints.format import Checkpoint
+from densecap3d.cli.main import main
+from densecap3d.training import BiCAModule
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.phases import Phase
+from densecap3d.training.provenance import classes_in
 from densecap3d.training.schedule import Schedule
 from densecap3d.training.trainer import make_trainer
 
@@ -39,3 +51,96 @@ def test_weights_keep_the_cut_of_their_own_validation(train, rooms, tmp_path, mo
     last = folder / "checkpoints/last.ckpt"
     resumed.fit(tiny_module("bica"), datamodule=room_data(rooms, tmp_path / "cache"), ckpt_path=last)
     assert (info(folder, "best-detect").cut, info(folder, "best-mle").cut) == (0.2, 0.2)
+
+
+@pytest.fixture
+def rows(capsys):
+    """The names of the rows that `compare` makes, and each row's cells."""
+
+    def compare(*folders):
+        capsys.readouterr()
+        main(["compare", *map(str, folders), "--format=csv"])
+        return {row["Run"]: row for row in csv.DictReader(capsys.readouterr().out.splitlines())}
+
+    return compare
+
+
+def quick_run(rooms, folder, seed, *flags):
+    args = [*fit_args("bica", rooms, folder, (0, 1, 0)), "--trainer.limit_train_batches=1"]
+    return run([*args, f"--seed_everything={seed}", *flags], folder)
+
+
+def test_validations_are_seeds_only_if_their_weights_were_made_alike(rooms, tmp_path, rows):
+    def validate(trained, *flags):
+        checkpoint = trained / "checkpoints/best-mle.ckpt"
+        return run(["validate", f"--ckpt_path={checkpoint}", *data_args(rooms, tmp_path), *flags], tmp_path)
+
+    other = shutil.copytree(rooms / "scanrefer", tmp_path / "other")
+    captions = other / "ScanRefer_filtered_train.json"
+    captions.write_text(json.dumps(json.loads(captions.read_text())[1:]))
+    changes = [], [], [f"--data.annotations={other}"], ["--trainer.accumulate_grad_batches=2"]
+    trained = [quick_run(rooms, tmp_path, seed, *flags) for seed, flags in enumerate(changes)]
+    scored = [validate(folder) for folder in trained]
+
+    table = rows(*scored)
+    assert list(table) == ["run-005, run-006", "run-007", "run-008"]
+    assert table["run-007"]["trained.data.fingerprint"].endswith(
+        results(trained[2])["data"]["fingerprint"][:8]
+    )
+    assert table["run-008"]["trained.trainer.accumulate_grad_batches"] == "'2"
+    assert list(rows(scored[0], validate(trained[0], "--seed_everything=7"))) == ["run-005", "run-009"]
+
+
+def test_runs_whose_starting_weights_or_own_code_changed_in_between_are_not_seeds(
+    rooms, tmp_path, rows, monkeypatch
+):
+    start, code = tmp_path / "start.ckpt", tmp_path / "edited_objective.py"
+    code.write_text("from tests.training.extras import Shrink\nclass Mine(Shrink): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    flags = [f"--model.init_from={start}", "--model.objectives={mine: edited_objective.Mine}"]
+    flags += ["--schedule.mle.objectives=[detection, caption, mine]"]
+
+    shutil.copy(quick_run(rooms, tmp_path, 0) / "checkpoints/best-mle.ckpt", start)
+    first, second = (quick_run(rooms, tmp_path, seed, *flags) for seed in (0, 1))
+    assert info(first, "best-mle").provenance["start"] == weights_digest(Checkpoint.read(start).weights())
+    code.write_text(code.read_text() + "Mine.weight = lambda self, term: 2\n")
+    edited = quick_run(rooms, tmp_path, 2, *flags)
+    shutil.copy(first / "checkpoints/best-mle.ckpt", start)
+    restarted = quick_run(rooms, tmp_path, 3, *flags)
+    assert list(rows(first, second, edited, restarted)) == ["run-002, run-003", "run-004", "run-005"]
+
+    # A resumed run keeps what it started from, and records an edit as a change.
+    before = info(restarted, "last").provenance
+    code.write_text(code.read_text() + "Mine.weight = lambda self, term: 3\n")
+    run(["fit", f"--ckpt_path={restarted / 'checkpoints/last.ckpt'}", "--schedule.mle.epochs=2"], tmp_path)
+    after = info(restarted, "best-mle").provenance
+    assert (after["seed"], after["start"]) == (3, before["start"])
+    assert after["changes"]["code"] == [{"step": 1, "from": before["code"], "to": after["code"]}]
+
+
+def test_the_digest_of_code_follows_the_users_imports_and_no_library(tmp_path, monkeypatch):
+    for folder in ("lab", "site-packages"):
+        (tmp_path / folder).mkdir()
+    files = {
+        "lab/__init__.py": "",
+        "lab/model.py": "import lab_library, lab_sizes\nfrom .layers import WIDTH\nclass Model: pass\n",
+        "lab/layers.py": "WIDTH = 1\n",
+        "lab_sizes.py": "SIZE = 1\n",
+        "lab/plots.py": "DPI = 1\n",
+        "site-packages/lab_library.py": "VERSION = 1\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    importlib.import_module("lab.plots")
+    model = importlib.import_module("lab.model").Model
+
+    digests = [code_digest([model])]
+    for name in ("lab/plots.py", "site-packages/lab_library.py", "lab/layers.py", "lab_sizes.py"):
+        (tmp_path / name).write_text(files[name].replace("1", "2"))
+        digests.append(code_digest([model]))
+    assert digests[0] == digests[1] == digests[2]
+    assert len(set(digests)) == 3
+    assert code_digest(classes_in([BiCAModule(), BiCAModule().hparams, callbacks.Timer()])) is None
+    assert Shrink in classes_in([{"objectives": {"mine": partial(Shrink)}}])

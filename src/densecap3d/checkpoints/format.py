@@ -37,6 +37,8 @@ class ModelInfo:
     generated: bool = False  # whether all the rooms that they were trained on are generated
     cut: float | None = None  # the objectness cut that their validation chose, if they had one
     origin: dict[str, Any] = field(default_factory=dict)  # how these weights were chosen
+    provenance: dict[str, Any] = field(default_factory=dict)  # what made them; empty if that is not known
+    defined_in: str | None = None  # the Python module of a class of the user's own; None for ours
     run_id: str | None = None
     run: dict[str, Any] = field(default_factory=dict)  # the other sections of the run's config
     format_version: int = FORMAT_VERSION
@@ -73,9 +75,8 @@ class Checkpoint:
             info = ModelInfo(**content[KEY])
         except (TypeError, KeyError, AttributeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
-        sections = all(
-            isinstance(part, dict) for part in (info.settings, info.origin, info.run, info.captioner)
-        )
+        parts = info.settings, info.origin, info.provenance, info.run, info.captioner
+        sections = all(isinstance(part, dict) for part in parts)
         if not sections or not all(isinstance(value, Tensor) for value in content["state_dict"].values()):
             raise InputError(f"{path} is damaged: its settings or weights are of the wrong type")
         if info.cut is not None and not (isinstance(info.cut, int | float) and 0 <= info.cut <= 1):

@@ -14,6 +14,13 @@ _ARCHITECTURES = {
 }
 """The models of version 1, with their beam widths."""
 
+_MODELS = ("BiCAModule", "SpaCap3DModule", "Vote2CapPPModule", "BoxCaptionerModule")
+_SETTINGS = {
+    *("network", "loss", "noise", "features", "points", "decoding", "samples"),
+    *("backbone", "detector", "captioner", "detection_loss", "objectives"),
+}
+"""The models of version 2, and all the arguments that they take."""
+
 
 def from_version_1(content: dict[str, Any]) -> None:
     """In place. Version 2 has the backbone as a part of its own, and says how to build the network."""
@@ -35,8 +42,11 @@ def from_version_1(content: dict[str, Any]) -> None:
 
 
 def from_version_2(content: dict[str, Any]) -> None:
-    """In place. Version 3 adds entries that are unknown for earlier weights, and so keep their defaults."""
-    content[KEY]["format_version"] = 3
+    """In place. Version 3 tells a user's class from ours. Its cut and provenance stay unknown."""
+    info = content[KEY]
+    info["format_version"] = 3
+    ours = info["model"] in _MODELS and not info.get("custom") and set(info["settings"]) <= _SETTINGS
+    info["defined_in"] = None if ours else ""
 
 
 MIGRATIONS = (from_version_1, from_version_2)

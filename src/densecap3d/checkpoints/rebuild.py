@@ -13,15 +13,23 @@ from densecap3d.prediction.predictor import Predictor
 from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.text.vocabulary import Vocabulary
 
-MODULES: dict[str, Any] = {}
-"""Every imported LightningModule of ours, by the name of its class."""
+MODULES: dict[tuple[str | None, str], Any] = {}
+"""Every imported subclass of our LightningModule, by `defined_in` and its name."""
+
+
+def defined_in(kind: type) -> str | None:
+    """The Python module of a class of the user's own, or None for one of ours."""
+    return None if kind.__module__.startswith("densecap3d.") else kind.__module__
 
 
 def module_class(info: ModelInfo) -> Any:
-    """The class of the module that wrote a checkpoint."""
-    if (kind := MODULES.get(str(info.model))) is None:
+    """The class of the module that wrote a checkpoint. A user's class may have moved to another file."""
+    if (info.defined_in, info.model) in MODULES:
+        return MODULES[info.defined_in, info.model]
+    moved = [kind for (home, name), kind in MODULES.items() if home is not None and name == info.model]
+    if not moved:
         raise NotImported(f"it holds a {info.model}")
-    return kind
+    return moved[-1]
 
 
 def handed_in(settings: Mapping[str, Any]) -> dict[str, Any]:

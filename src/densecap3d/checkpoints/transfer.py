@@ -1,14 +1,14 @@
 """Starting a model from another's weights, part by part, wherever they would mean what they meant."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
 from densecap3d.checkpoints.format import Checkpoint, ModelInfo, misfits
-from densecap3d.checkpoints.rebuild import handed_in
+from densecap3d.checkpoints.rebuild import MODULES, handed_in
 from densecap3d.checkpoints.settings import from_plain, to_plain
 from densecap3d.models.network import Architecture
 from densecap3d.structures.dotted import flatten
@@ -19,6 +19,7 @@ NOT_OF_THE_NETWORK = (
     "features.*",
     "points",
     "loss.*",
+    "noise.*",
     "objectives*",
     "detection_loss*",
     "decoding",
@@ -27,6 +28,7 @@ NOT_OF_THE_NETWORK = (
 FREE_IN_ANY_PART = ("*dropout*", "*.centers", "*.neighbors", "captioner.tune", "captioner.length")
 DETECTOR = ("network.detector.*", "backbone.*", "detector.*")
 DECODER = ("captioner.*",)
+OF_OUR_PARTS = ("network", "network.*", "backbone", "detector", "captioner", *DETECTOR, *DECODER)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -39,16 +41,18 @@ class Meaning:
 
     def __init__(self, info: ModelInfo) -> None:
         self.info, self.kind, self.free = info, info.model, [*FREE_IN_ANY_PART]
+        self.free += getattr(MODULES.get((info.defined_in, info.model)), "free", ())
+        arguments = {k: v for k, v in flatten(info.settings).items() if not matches(k, NOT_OF_THE_NETWORK)}
+        self.added: dict[str, Any] = {}  # the arguments that a subclass adds to those of our model
         if info.architecture is None:  # any argument of such a module may shape any part
-            self.settings = {
-                k: v for k, v in flatten(info.settings).items() if not matches(k, NOT_OF_THE_NETWORK)
-            }
+            self.settings = arguments
             return
+        self.added = {name: value for name, value in arguments.items() if not matches(name, OF_OUR_PARTS)}
         architecture, parts = from_plain(Architecture, info.architecture), handed_in(info.settings)
         unread = [pattern for part in parts for pattern in architecture.replaced.get(part, ())]
         self.kind = type(architecture).__name__
         self.free += [f"network.{pattern}" for pattern in (*architecture.free, *unread)]
-        self.settings = flatten({"network": to_plain(architecture), **parts})
+        self.settings = flatten({"network": to_plain(architecture), **parts}) | self.added
         self.detector_config = type(getattr(architecture, "detector", None)).__name__
 
     def part_class(self, part: str) -> str:
@@ -81,6 +85,9 @@ def check_same_network(own: ModelInfo, checkpoint: Checkpoint) -> None:
             raise _other_class(checkpoint, part, ours, theirs)
         if fixed := ours.differences(theirs, part)[0]:
             raise InputError(f"{checkpoint.path} has another {part}: to use it, set {_flags(fixed)}")
+    added = {name: value for name, value in theirs.added.items() if not matches(name, ours.free)}
+    if fixed := {name: value for name, value in added.items() if ours.added.get(name, value) != value}:
+        raise InputError(f"{checkpoint.path} has another network: to use it, set {_flags(fixed)}")
 
 
 def transfer(
@@ -88,7 +95,8 @@ def transfer(
     own: ModelInfo,
     parts: dict[str, nn.Module],
     captions: bool,
-    by_class: Collection[str],
+    by_class: Mapping[str, Tensor],
+    new_classes: bool,
 ) -> tuple[list[str], str]:
     """Load the checkpoint's parts that this model has too. Returns their names, and a sentence about them.
 
@@ -99,7 +107,8 @@ def transfer(
         own: The model's own description.
         parts: Its parts, under the prefix of their weights, the detector first.
         captions: Take the trained parts beyond the detector too.
-        by_class: The tensors that depend on the classes, if those differ. They start anew.
+        by_class: If the classes differ, the network's tensors that depend on them, fitted to this model's.
+        new_classes: Whether any of those holds untrained values.
     """
     with checkpoint.reading_settings():
         ours, theirs = Meaning(own), Meaning(checkpoint.info)
@@ -114,8 +123,8 @@ def transfer(
         fixed, free = ours.differences(theirs, part)
         state = module.state_dict()
         for name in weights.keys() & state.keys():
-            if f"{prefix}.{name}" in by_class:
-                weights[name] = state[name]
+            if f"{part}.{name}" in by_class:
+                weights[name] = by_class[f"{part}.{name}"]
             elif part == "decoder":
                 weights[name] = _with_new_words(weights[name], state[name], checkpoint.info, own)
         faults = misfits(module, weights, f"{part}.")
@@ -129,7 +138,11 @@ def transfer(
         notes |= free
 
     new = [name for prefix in parts if (name := prefix.removeprefix("network.")) not in taken]
-    new += ["the layers that read or write classes"] * bool(by_class)
+    if new_classes:
+        count = len(set(own.classes) - set(checkpoint.info.classes))
+        new.append(
+            f"{count} of {len(own.classes)} classes" if count else "your layers that depend on the classes"
+        )
     if "decoder" in taken and (words := len(own.vocabulary or ()) - len(checkpoint.info.vocabulary or ())):
         new.append(f"{words:,} words")
     sentence = f"Took {', '.join(taken)} from {checkpoint.path}." + f" New: {', '.join(new)}." * bool(new)

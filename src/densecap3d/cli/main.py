@@ -1,12 +1,14 @@
 """The entry point behind `densecap3d`, `lightning` and `python -m densecap3d`."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from densecap3d import __version__
 from densecap3d.structures.errors import InputError, printable
+from densecap3d.structures.signals import Stopped, stopping_at_once
 
 # Command: its module in this package, which has `run(command, args)`, and its line in the help.
 COMMANDS = {
@@ -36,8 +38,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
-    module = import_module(f"densecap3d.cli.{COMMANDS[command][0]}")
     try:
-        module.run(command, list(argv[1:]))
+        with stopping_at_once():
+            import_module(f"densecap3d.cli.{COMMANDS[command][0]}").run(command, list(argv[1:]))
+    except Stopped as stop:
+        parser.exit(128 + stop.signal, f"densecap3d {command}: stopped by {stop.signal.name}\n")
+    except KeyboardInterrupt:
+        parser.exit(128 + signal.SIGINT, f"densecap3d {command}: stopped by SIGINT\n")
     except (InputError, OSError) as error:
         parser.exit(2, f"densecap3d {command}: error: {printable(error)}\n")

@@ -9,14 +9,15 @@ from lightning.pytorch import Trainer, callbacks
 
 from densecap3d import training
 from densecap3d.checkpoints.format import Checkpoint
-from densecap3d.checkpoints.rebuild import module_class
+from densecap3d.checkpoints.rebuild import defined_in, module_class
 from densecap3d.checkpoints.settings import arguments
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.objectives import SelfCritical
 from densecap3d.training.compilation import Compilation
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.folder import home_of
-from densecap3d.training.record import DATA_PATHS, RECIPE_OPTIONS
+from densecap3d.training.provenance import DATA_PATHS
+from densecap3d.training.record import RECIPE_OPTIONS
 from densecap3d.training.saving import Saving
 from densecap3d.training.schedule import Schedule
 from densecap3d.training.weights import accepted_settings
@@ -54,7 +55,7 @@ def saved_config(checkpoint: Checkpoint, command: str, given: str) -> dict[str, 
             config["evaluation"] = config.get("evaluation", {}) | {"cut": None, "blind_control": False}
         if command == "fit":
             config["trainer"] = _recipe_options(run.get("trainer") or beside.get("trainer", {}), given)
-        home = training.__name__ if info.model in training.__all__ else kind.__module__  # as configs spell it
+        home = defined_in(kind) or training.__name__  # as configs spell it
         config["model"] = {"class_path": f"{home}.{kind.__qualname__}", "init_args": model}
         return config | {"seed_everything": int(run.get("seed_everything") or 0)}
 

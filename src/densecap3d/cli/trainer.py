@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,12 +17,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.checkpoints.transfer import check_same_network
-from densecap3d.cli.configs import Config, expand, options
+from densecap3d.cli.configs import Config, expand, options, read_config
 from densecap3d.cli.imports import import_modules
 from densecap3d.cli.saved import SECTIONS, saved_config
 from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.training import CaptioningModule
+from densecap3d.training.folder import newest_checkpoint
 from densecap3d.training.options import DEFAULTS
 from densecap3d.training.preparation import initial_weights, open_training_data
 from densecap3d.training.record import CONFIG_HEADER
@@ -78,7 +79,9 @@ class CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, section in (SECTIONS | {"wandb": Tracking}).items():
             parser.add_class_arguments(section, key)
-        parser.add_argument("--ckpt_path", type=Path | None, help="The checkpoint to resume or to evaluate.")
+        parser.add_argument(
+            "--ckpt_path", type=Path | None, help="The checkpoint to resume or to evaluate, or `last`."
+        )
         parser.add_argument(
             "--import", metavar="MODULE", help="Import your module with the checkpoint's classes."
         )
@@ -119,6 +122,9 @@ def parse(command: str, args: Sequence[str]) -> CLI:
     named = next(filter(None, (content.get("ckpt_path") for content in reversed(contents))), None)
     if (path := dict(pairs).get("--ckpt_path", named)) == "":
         raise InputError("--ckpt_path is empty: give a checkpoint, or leave it out")
+    if path == "last":
+        path = newest_checkpoint(_root(expanded), "fit" if command == "prepare" else command)
+        expanded.append(f"--ckpt_path={path or 'null'}")
     if path in (None, "null"):
         if not (configs or any(name.startswith(("--model", "-h", "--help", "--print")) for name, _ in pairs)):
             needed = (
@@ -129,17 +135,38 @@ def parse(command: str, args: Sequence[str]) -> CLI:
             raise InputError(f"{command} needs {needed}")
         return CLI(command, expanded)
     checkpoint = open_weights(Path(path))
-    alone, names_model = None, configs or "--model" in dict(pairs)
-    with suppress(ValueError, MisconfigurationException):  # an overlay alone names no model
-        alone = (
-            CLI(command, expanded).model if names_model else None
-        )  # which imports the classes that they name
-    if alone and type(alone).__name__ != checkpoint.info.model:
-        check_same_network(alone.info(), checkpoint)
+    if configs or "--model" in dict(pairs):
+        _check_named_model(command, expanded, checkpoint)
     given = " ".join(arg if isinstance(arg, str) else arg.text for arg in expanded)
     cli = CLI(command, [f"--config={json.dumps(saved_config(checkpoint, command, given))}", *expanded])
     cli.checkpoint = checkpoint
     return cli
+
+
+def _root(args: Sequence[str | Config]) -> Path:
+    """The `trainer.default_root_dir` that the arguments set. The parser may need a checkpoint from there."""
+    root = None
+    for arg in args:
+        if isinstance(arg, Config):
+            settings = flatten(yaml.safe_load(arg.text))
+        else:
+            name, _, value = arg.removeprefix("--").partition("=")
+            settings = {name: None if value == "null" else value}
+            if name == "trainer":  # the whole section, as a file or as text
+                section = read_config(Path(value)).text if Path(value).is_file() else value
+                settings = flatten({name: yaml.safe_load(section)})
+        root = settings.get("trainer.default_root_dir", root)
+    return Path(str(root or DEFAULTS["default_root_dir"]))
+
+
+def _check_named_model(command: str, args: Sequence[str | Config], checkpoint: Checkpoint) -> None:
+    """Import the classes that the arguments name, and refuse a model that the weights do not fit."""
+    try:
+        model = CLI(command, args).model
+    except (ValueError, MisconfigurationException):  # an overlay's settings need the checkpoint's model
+        return
+    if type(model) is not CaptioningModule and type(model).__name__ != checkpoint.info.model:
+        check_same_network(model.info(), checkpoint)
 
 
 def plainest(error: BaseException) -> InputError:

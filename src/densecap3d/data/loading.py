@@ -15,12 +15,9 @@ from torch.utils.data import DataLoader
 from densecap3d.data.dataset import BatchDataset
 from densecap3d.data.sampling import Draw, Plan
 from densecap3d.structures.batch import Batch
+from densecap3d.structures.signals import STOP_SIGNALS
 
 MAX_WORKERS = 16
-STOP_SIGNALS = [
-    signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)
-]
-"""What a scheduler or a terminal sends to all of a job's processes, to make it stop."""
 
 
 class PlanLoader:

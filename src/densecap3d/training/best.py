@@ -1,12 +1,26 @@
 """The best weights of the present phase."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 if TYPE_CHECKING:
     from densecap3d.training.schedule import Schedule
+
+
+@contextmanager
+def averaged_weights(trainer: Trainer, module: LightningModule) -> Iterator[list[WeightAveraging]]:
+    """Within the block, the module holds the weights of any running average, as in a validation."""
+    averages = [one for one in trainer.callbacks if isinstance(one, WeightAveraging)]  # type: ignore[attr-defined]
+    for average in averages:  # these two hooks swap its weights in and out
+        average.on_validation_epoch_start(trainer, module)
+    yield averages
+    for average in reversed(averages):
+        average.on_validation_epoch_end(trainer, module)
 
 
 class BestWeights:
@@ -56,12 +70,10 @@ class BestWeights:
         """Load them for the next phase, into the module and into any running average, which starts anew."""
         trainer, module = self.schedule.trainer, self.schedule.module
         if self.weights:
-            for average in trainer.callbacks:
-                if isinstance(average, WeightAveraging):  # these two hooks swap its weights in and out
-                    average.on_validation_epoch_start(trainer, module)
-                    module.load_state_dict(self.weights)
-                    average.on_validation_epoch_end(trainer, module)
-                    average._average_model.n_averaged.zero_()  # type: ignore[union-attr]
+            with averaged_weights(trainer, module) as averages:
+                module.load_state_dict(self.weights)
+            for average in averages:
+                average._average_model.n_averaged.zero_()  # type: ignore[union-attr]
             module.load_state_dict(self.weights)
             module.cut = self.cut
         self.weights = {}

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from densecap3d.checkpoints.format import Checkpoint
+from densecap3d.formats import locks
 from densecap3d.formats.atomic import atomic_path, naming
 from densecap3d.structures.errors import InputError
 
 IDENTITY, LOCK = ".run", ".lock"
+LAST = Path("checkpoints", "last.ckpt")
 
 
 def home_of(checkpoint: Checkpoint) -> Path | None:
@@ -37,6 +39,32 @@ def home_of(checkpoint: Checkpoint) -> Path | None:
     return None
 
 
+def runs_under(root: Path) -> dict[int, Path]:
+    """The run folders under a root, by their numbers, from the oldest to the newest."""
+    numbered = {path.name.removeprefix("run-"): path for path in root.expanduser().glob("run-*")}
+    return dict(sorted((int(text), path) for text, path in numbered.items() if text.isdecimal()))
+
+
+def newest_checkpoint(root: Path, command: str) -> Path | None:
+    """What `last` stands for: the `last.ckpt` of the newest run that has one. Only `fit` can do without."""
+    for folder in reversed(runs_under(root).values()):
+        if (folder / LAST).is_file():
+            return folder / LAST
+    if command != "fit":
+        raise InputError(
+            f"no run under {root} has a last.ckpt: give its trainer.default_root_dir, or the file"
+        )
+    return None
+
+
+def folder_with_id(root: Path, run_id: str) -> Path | None:
+    """The newest folder under a root that belongs to this run."""
+    for folder in reversed(runs_under(root).values()):
+        if (folder / IDENTITY).is_file() and (folder / IDENTITY).read_text().strip() == run_id:
+            return folder
+    return None
+
+
 class RunFolder(Logger):
     """A run's own folder, `run-N` under `root`, which is locked while the run lasts.
 
@@ -48,7 +76,7 @@ class RunFolder(Logger):
         super().__init__()
         self.root, self.metrics = root.expanduser(), metrics
         self.path: Path | None = None
-        self.lock: FileLock | None = None
+        self.lock: BaseFileLock | None = None
         self.rows: list[dict[str, Any]] = []
 
     @property
@@ -66,11 +94,10 @@ class RunFolder(Logger):
     def open(self, home: Path | None) -> Path:
         """Lock the folder that a run had before, or else a new one."""
         self.path = home or self._claim()
-        self.lock = FileLock(self.path / LOCK)
         try:
-            self.lock.acquire(timeout=0)
-        except Timeout:
-            self.lock, self.path, taken = None, None, self.path
+            self.lock = locks.acquire(self.path / LOCK)
+        except locks.Locked:
+            self.path, taken = None, self.path
             raise InputError(
                 f"another process is running in {taken}, and holds its {LOCK}. To branch off, resume "
                 "a copy of last.ckpt from outside that folder"
@@ -96,8 +123,7 @@ class RunFolder(Logger):
 
     def _claim(self) -> Path:
         self.root.mkdir(parents=True, exist_ok=True)
-        numbers = (path.name.removeprefix("run-") for path in self.root.glob("run-*"))
-        for number in count(max((int(text) for text in numbers if text.isdecimal()), default=0) + 1):
+        for number in count(max(runs_under(self.root), default=0) + 1):
             with suppress(FileExistsError):
                 (path := self.root / f"run-{number:03}").mkdir()
                 break

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo
-from densecap3d.checkpoints.rebuild import MODULES
+from densecap3d.checkpoints.rebuild import MODULES, defined_in
 from densecap3d.checkpoints.settings import to_plain
 from densecap3d.checkpoints.transfer import check_same_network
 from densecap3d.losses.captions import likelihood_loss
@@ -62,6 +62,8 @@ class CaptioningModule(LightningModule):
     """How the model's published tables were scored."""
     beams: ClassVar[int] = 1
     """The beam width of its published tables."""
+    free: ClassVar[tuple[str, ...]] = ()
+    """Patterns of a subclass's own arguments that may change under trained weights."""
     config: Architecture | None = None
     """The network's settings. A subclass sets them, or overrides `build_network`."""
 
@@ -70,7 +72,7 @@ class CaptioningModule(LightningModule):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        MODULES[cls.__name__] = cls
+        MODULES[defined_in(cls), cls.__name__] = cls
 
     def __init__(
         self,
@@ -104,6 +106,8 @@ class CaptioningModule(LightningModule):
         self.generated = False  # whether they have seen only generated rooms
         self.cut: float | None = None  # the objectness cut that their latest validation chose
         self.origin: dict[str, Any] = {}  # the checkpoint that they were loaded from, and how it was chosen
+        self.provenance: dict[str, Any] = {}  # what made them
+        self.untrained: list[str] = []  # the detector's layers that a new run has no trained weights for
 
     # What a subclass may override.
 
@@ -220,7 +224,7 @@ class CaptioningModule(LightningModule):
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, *, whole: bool = True, **settings: Any) -> Self:
         """The module that a checkpoint holds; unless `whole`, only the trained parts of its network."""
-        module = weights.construct(cls, checkpoint, settings)
+        module = weights.construct(None if cls is CaptioningModule else cls, checkpoint, settings)
         weights.restore(module, checkpoint, whole=whole)
         return module
 

@@ -1,5 +1,6 @@
 """Lightning's callbacks that watch a logged number, which only some phases log."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -38,6 +39,16 @@ class Monitors:
         for stopper in self.stoppers:
             if stopper.state_key in state:
                 stopper.load_state_dict(state[stopper.state_key] | {"patience": stopper.patience})
+
+    def follow_folder(self, states: dict[str, Any], folder: Path) -> None:
+        """Spell the saved rankings' paths anew, for savers that write to the `folder` of the resumed file.
+
+        Lightning drops a ranking whose folder is spelt differently, as a relative or a moved one is.
+        """
+        for saver in self.savers:
+            state = states.get(saver.state_key)
+            if state and Path(saver.dirpath or "").resolve() == folder.resolve():
+                states[saver.state_key] = _moved(state, str(saver.dirpath))
 
     def reset(self) -> None:
         """Each phase has its own best score and its own patience."""
@@ -94,3 +105,14 @@ class Monitors:
             raise InputError(
                 f"{owner} monitors {monitor}, which no phase logs; try val/map@0.5 or <phase>/loss"
             )
+
+
+def _moved(state: dict[str, Any], folder: str) -> dict[str, Any]:
+    """The state of a `ModelCheckpoint` whose files now lie in this folder."""
+
+    def moved(path: str) -> str:
+        return path.replace(state["dirpath"], folder, 1)
+
+    paths = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
+    ranking = {moved(path): score for path, score in state["best_k_models"].items()}
+    return state | {name: moved(state[name]) for name in paths} | {"best_k_models": ranking}

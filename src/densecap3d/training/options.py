@@ -1,5 +1,8 @@
 """Lightning's options and stock callbacks: our defaults, and those that our own settings replace."""
 
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -56,8 +59,9 @@ def resolve(given: dict[str, Any]) -> dict[str, Any]:
     if accelerator == "auto":  # never Apple's MPS, which has no point operations
         accelerator = options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     on_gpu = accelerator in ("gpu", "cuda") and torch.cuda.is_available()
-    if not any(isinstance(one, Precision) for one in listed(options.get("plugins"))):
-        options.setdefault("precision", PRECISIONS[half_type(torch.device("cuda" if on_gpu else "cpu"))])
+    has_plugin = any(isinstance(one, Precision) for one in listed(options.get("plugins")))
+    if "precision" not in options and not has_plugin:
+        options["precision"] = PRECISIONS[_half_type_of_gpu(options) if on_gpu else None]
     if str(options.get("precision", "32")).removesuffix("-mixed") not in ("32", "32-true", "16", "bf16"):
         raise InputError(
             f"precision {options['precision']} would not leave geometry in float32: use a mixed one"
@@ -65,6 +69,16 @@ def resolve(given: dict[str, Any]) -> dict[str, Any]:
     if options.get("accumulate_grad_batches", 1) < 1:
         raise InputError("trainer.accumulate_grad_batches must be 1 or more")
     return options
+
+
+def _half_type_of_gpu(options: dict[str, Any]) -> torch.dtype | None:
+    """Asking starts CUDA, after which a notebook could not fork its workers. So for them, a child asks."""
+    gpu = torch.device("cuda")
+    may_fork = options["devices"] != 1 or options.get("strategy", "auto") != "auto"
+    if not may_fork or sys.platform != "linux" or torch.cuda.is_initialized():
+        return half_type(gpu)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(half_type, gpu).result()
 
 
 def check_callback(callback: Callback) -> None:

@@ -22,6 +22,11 @@ def short_name(name: str) -> str:
     return name.removeprefix("network.")
 
 
+def lies_in(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the patterns name this module or parameter, or a module that holds it."""
+    return matches(short_name(name), [*patterns, *(f"{pattern}.*" for pattern in patterns)])
+
+
 class Freezer:
     """Freezes by name pattern, and thaws only what it froze: a layer that was frozen in code stays so."""
 
@@ -44,18 +49,12 @@ class Freezer:
                     f"{setting} names {pattern}, which matches nothing; the parts are {', '.join(parts)}"
                 )
 
-    def frozen(self, name: str, patterns: Sequence[str]) -> bool:
-        """Whether the patterns name this module or parameter, or a module that holds it."""
-        return matches(short_name(name), [*patterns, *(f"{pattern}.*" for pattern in patterns)])
-
     def freeze(self, patterns: Sequence[str] = ()) -> None:
         """Freeze what the patterns name, in place of what was frozen before."""
         self._set(trains=True)
         named, layers = self.module.named_parameters(), self.module.named_modules()
-        self.parameters = [
-            value for name, value in named if value.requires_grad and self.frozen(name, patterns)
-        ]
-        self.layers = [layer for name, layer in layers if layer.training and self.frozen(name, patterns)]
+        self.parameters = [value for name, value in named if value.requires_grad and lies_in(name, patterns)]
+        self.layers = [layer for name, layer in layers if layer.training and lies_in(name, patterns)]
         self._set(trains=False)
 
     def _set(self, trains: bool) -> None:
@@ -79,17 +78,24 @@ def check_optimizer(choice: OptimizerChoice, decoupled: bool) -> None:
             raise InputError(f"the optimizer's {name} is not used: set {ours}")
 
 
-def make_optimizer(module: nn.Module, choice: OptimizerChoice) -> torch.optim.Optimizer:
-    """One optimiser for all of the module, in groups that say their `part` and whether it `decays`."""
-    parts: dict[str, dict[bool, list[nn.Parameter]]] = defaultdict(lambda: {True: [], False: []})
+def make_optimizer(
+    module: nn.Module, choice: OptimizerChoice, untrained: Sequence[str] = ()
+) -> torch.optim.Optimizer:
+    """One optimiser for all of the module.
+
+    Each group says its `part`, whether it `decays`, and whether it is among the `untrained` layers.
+    """
+    parts: dict[tuple[str, bool], dict[bool, list[nn.Parameter]]] = defaultdict(lambda: {True: [], False: []})
     for name, value in module.named_parameters():
-        parts[short_name(name).split(".")[0]][value.ndim > 0].append(value)  # scalar gates do not decay
+        part = short_name(name).split(".")[0]
+        parts[part, lies_in(name, untrained)][value.ndim > 0].append(value)  # scalar gates do not decay
     groups: list[dict[str, Any]] = [
-        {"params": parameters, "part": part, "decays": decays}
-        for part, kinds in parts.items()
+        {"params": parameters, "part": part, "decays": decays, "untrained": new}
+        for (part, new), kinds in parts.items()
         for decays, parameters in kinds.items()
         if parameters
     ]
+    groups.sort(key=lambda group: not group["untrained"])  # a part's logged rate is its last group's
     if choice == "muon":
         return Muon(groups, hidden_matrices(module))
     optimizer = torch.optim.Adam(groups, fused=True) if isinstance(choice, str) else choice(groups)

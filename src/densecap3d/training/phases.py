@@ -28,7 +28,7 @@ class Phase:
         final_lr: Where a cosine decay ends; null for no such decay.
         drops: The shares of the phase after which the rate falls tenfold.
         warmup_epochs: Epochs of linear rise from 1e-6.
-        detector_lr: A constant rate for the detector; null to treat it like the rest.
+        detector_lr: A constant rate for the detector's trained layers; null to treat them like the rest.
         frozen: Name patterns, such as `detector` or `*.norm*`, of what stays as it is, in evaluation mode.
             By default nothing, but for the detector and the context in a phase of SCST alone.
         augmentation: What is done to each training scene.

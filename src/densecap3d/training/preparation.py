@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from densecap3d.checkpoints.digests import weights_digest
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.data.datamodule import ScanDataModule
@@ -66,6 +67,7 @@ class Preparation(RunCallback):
             self.trainer.record.check_resumed(resumed)
         else:
             initial = initial_weights(module)
+            self.trainer.record.start_digest = weights_digest(initial.weights()) if initial else None
             open_training_data(module, data, captions)
             torch.manual_seed(run_seed())
             module.generated = data.generated and (initial is None or initial.info.generated)

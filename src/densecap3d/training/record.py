@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
+from densecap3d.checkpoints.digests import code_digest
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.checkpoints.settings import class_path, settings_of, to_plain
 from densecap3d.formats.results import write_results
@@ -20,10 +21,11 @@ from densecap3d.training import resuming
 from densecap3d.training.callback import RunCallback, run_seed
 from densecap3d.training.folder import IDENTITY, RunFolder, home_of
 from densecap3d.training.options import listed
+from densecap3d.training.provenance import classes_in, provenance, start_of_resumed, without_paths
 from densecap3d.training.schedule import Progress
+from densecap3d.training.weights import pretrained_folders
 
 CONFIG_HEADER = "densecap3d config, format 2"
-DATA_PATHS = ("scans", "annotations", "cache", "multiview", "source")
 RECIPE_OPTIONS = (
     *("accumulate_grad_batches", "precision", "num_nodes", "sync_batchnorm", "deterministic", "benchmark"),
     *("limit_train_batches", "limit_val_batches", "overfit_batches", "log_every_n_steps"),
@@ -44,6 +46,7 @@ class Record(RunCallback):
         self.id = uuid4().hex
         self.home: Path | None = None  # the folder of `fit`, once it has one
         self.changes: dict[str, list[dict[str, Any]]] = {}  # by setting, those made on resuming
+        self.start_digest: str | None = None  # of the weights that `fit` started from
 
     def sections(self) -> dict[str, Any]:
         """The run's settings but the model's, as a config spells them, read off the objects that run.
@@ -79,9 +82,8 @@ class Record(RunCallback):
         """The run's entries in a checkpoint. One of weights alone is for sharing, and holds no paths."""
         best, run = self.trainer.schedule.best, self.sections()
         if not resumable:
+            run = without_paths(run)
             del run["trainer"]
-            run["data"] = {name: value for name, value in run["data"].items() if name not in DATA_PATHS}
-            run["evaluation"]["boxes"] = "truth" if run["evaluation"]["boxes"] == "truth" else None
         if self.trainer.state.fn == "fit":
             origin = best.saving or best.origin("the latest weights")
         else:
@@ -89,14 +91,19 @@ class Record(RunCallback):
         return {"run": run, "run_id": self.id, "origin": origin}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settings": self.settings(), "fingerprint": self.data.fingerprint, "changes": self.changes}
+        return {
+            "settings": self.settings(),
+            "fingerprint": self.data.fingerprint,
+            "changes": self.changes,
+            "folders": self.folders,
+        }
 
     def open(self, stage: str) -> None:
         """Take the folder. Only `last.ckpt` within the folder that its run made goes on there."""
         trainer, resumed = self.trainer, self.trainer.checkpoint if stage == "fit" else None
         if resumed:
             self.home = home_of(resumed) if resumed.path.name == "last.ckpt" else None
-            self.id = (self.home and resumed.info.run_id) or uuid4().hex
+            self.id = (self.home and resumed.info.run_id) or self.id
         outcome: Path | InputError | None = None
         if self.writes:
             try:
@@ -114,11 +121,22 @@ class Record(RunCallback):
             "init_from": module.init_from and str(module.init_from),
             "init_captions": module.init_captions,
         }
+        self.folders = pretrained_folders(to_plain(dict(module.hparams)))
+        self.code = self._code_digest(training=stage == "fit")
         if resumed:
             keys = {one.state_key for one in self.trainer.callbacks}
             averages = any(isinstance(one, WeightAveraging) for one in self.trainer.callbacks)
             resuming.check_resumable(resumed, keys, averages)
         self.open(stage)
+
+    def _code_digest(self, training: bool) -> str | None:
+        """That of the user's classes in the model, and in training also of their callbacks and optimisers."""
+        settings = [self.module, self.module.hparams]
+        if training:
+            schedule = self.trainer.schedule
+            optimizers = [schedule.optimizer, *(phase.optimizer for phase in schedule.phases.values())]
+            settings += [self.trainer.added_callbacks, optimizers]
+        return code_digest(classes_in(settings))
 
     def check_resumed(self, checkpoint: Checkpoint) -> None:
         """Refuse to go on with other data or settings than those that may change, and note those."""
@@ -131,6 +149,8 @@ class Record(RunCallback):
         if self.module.init_from is None:  # it is not given again
             self.start = {name: before["model"].get(name, value) for name, value in self.start.items()}
             self.config.get("model", {}).get("init_args", {}).update(self.start)
+        self.start_digest = start_of_resumed(checkpoint, saved.get("settings"))
+        self._name_folders_again(saved.get("folders") or self._folders_in_config())
         if (saved.get("fingerprint") or self._first_fingerprint()) not in (None, self.data.fingerprint):
             raise InputError(
                 f"{checkpoint.path} is from a run on other scans, captions or classes than these. "
@@ -138,9 +158,29 @@ class Record(RunCallback):
             )
         schedule.progress = Progress(**checkpoint.content["callbacks"][schedule.state_key]["progress"])
         self.changes, step = dict(saved.get("changes", {})), checkpoint.content["global_step"]
-        for name, (old, new) in resuming.changes(checkpoint, before, self.settings(), schedule).items():
+        changes = resuming.changes(checkpoint, before, self.settings(), schedule)
+        code = info.provenance.get("code", self.code)
+        if not schedule.epochs_left():  # so no other code will touch the weights
+            self.code = code
+        if code != self.code:
+            changes["code"] = code, self.code
+        for name, (old, new) in changes.items():
             rank_zero_info(f"From step {step} on, {name} is {new} instead of {old}.")
             self.changes[name] = [*self.changes.get(name, ()), {"step": step, "from": old, "to": new}]
+
+    def _name_folders_again(self, folders: dict[str, str]) -> None:
+        """A checkpoint's settings have only the last part of a pretrained part's folder."""
+        given_again = {part: folder for part, folder in self.folders.items() if folder != Path(folder).name}
+        self.folders = folders | given_again
+        for part, folder in self.folders.items() if self.config else ():
+            self.config["model"]["init_args"][part]["init_args"]["name"] = folder
+
+    def _folders_in_config(self) -> dict[str, str]:
+        """Format 2 has those folders only in the run's `config.yaml`."""
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            config = yaml.safe_load((self.folder / "config.yaml").read_bytes())
+            return pretrained_folders(config["model"]["init_args"])
+        return {}
 
     def _first_fingerprint(self) -> str | None:
         """Format 1 has the data's fingerprint only in the results of a run that stopped by itself."""
@@ -162,6 +202,9 @@ class Record(RunCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.home = self.run_folder.path
+        self.module.provenance = provenance(
+            self.settings(), self.changes, data=self.data.fingerprint, start=self.start_digest, code=self.code
+        )
         self.begin()
         if self.writes and self.trainer.schedule.epochs_left():
             (self.folder / "results.json").unlink(missing_ok=True)  # of a sitting that this one carries on
@@ -226,6 +269,7 @@ class Record(RunCallback):
         }
         config = {name: section for name, section in self.settings().items() if name != "machine"}
         record = {"seed": run_seed(), "precision": self.trainer.precision, "data": data, "config": config}
+        record |= {"code": self.code, "provenance": self.module.provenance}
         write_results(self.folder / "results.json", results | record)
         if results["finished"]:
             self.trainer.evaluation.show(results)

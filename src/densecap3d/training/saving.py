@@ -2,20 +2,20 @@
 
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
-from densecap3d.data.loading import STOP_SIGNALS
 from densecap3d.formats.tensors import load_tensors, save_tensors
 from densecap3d.structures.errors import InputError
+from densecap3d.structures.signals import Stopped, handle
 from densecap3d.training.callback import RunCallback
+from densecap3d.training.folder import LAST
 
 STEPS_BETWEEN_VOTES = 8
 """Asking the other processes whether to save makes a GPU wait, so it is not done at every step."""
@@ -49,6 +49,9 @@ class AtomicCheckpointIO(CheckpointIO):
 class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other callbacks
     """Writes `checkpoints/last.ckpt` on a timer, after each validation, and whenever the run stops.
 
+    A validation can take minutes, and Lightning cannot resume within one. So the run is also saved one step
+    before it, and a signal ends it at once.
+
     Args:
         minutes: The time between checkpoints, which is the most that a killed run loses.
     """
@@ -61,7 +64,7 @@ class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other 
     @property
     def path(self) -> Path:
         """Where `last.ckpt` goes."""
-        return self.folder / "checkpoints" / "last.ckpt"
+        return self.folder / LAST
 
     @property
     def advice(self) -> str:
@@ -70,18 +73,16 @@ class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other 
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.saved_at, self.signal = time.monotonic(), 0
-        self.validated = self.within_epoch = self.stop_deferred = False
+        self.validating = self.validated = self.within_epoch = self.stop_deferred = False
         if self.writes:
             for leftover in self.path.parent.glob(".*.partial"):  # of a process killed while it wrote
                 leftover.unlink()
-        if threading.current_thread() is threading.main_thread():
-            # Lightning's handlers would leave without saving. It puts the earlier ones back when fit ends.
-            for number in STOP_SIGNALS:
-                if number.name != "SIGHUP" or signal.getsignal(number) is not signal.SIG_IGN:  # under nohup
-                    signal.signal(number, self._on_signal)
+        handle(self._on_signal)  # Lightning puts the earlier handlers back when fit ends
 
     def _on_signal(self, number: int, frame: Any) -> None:
         self.signal = number
+        if self.validating:
+            self._leave_validation()
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
             print("\nSaving after this step. Press Ctrl-C again to leave at once.", file=sys.stderr)
@@ -97,15 +98,34 @@ class Saving(RunCallback, Checkpoint):  # which Lightning calls after all other 
         if self.within_epoch and not halfway:
             if self._at_limit():
                 trainer.check_val_every_n_epoch = 2**31  # Lightning would validate half an epoch's weights
-            if self._at_limit() or trainer.world_size == 1 or trainer.global_step % STEPS_BETWEEN_VOTES == 0:
+            one_step_left = trainer.num_training_batches - (batch_idx + 1) <= trainer.accumulate_grad_batches
+            if one_step_left and self.trainer.schedule.epoch_validates():
+                self._save_if(True)
+            elif (
+                self._at_limit() or trainer.world_size == 1 or trainer.global_step % STEPS_BETWEEN_VOTES == 0
+            ):
                 self._save_if(False)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.validating = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if self.validating and self.signal:
+            self._leave_validation()
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.validated = True
+        self.validating, self.validated = False, True
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.within_epoch:  # Lightning would resume an epoch that a limit cut short as a finished one
-            self._save_if(self.validated or trainer.current_epoch + 1 >= (trainer.max_epochs or 0))
+            is_last = trainer.current_epoch + 1 >= (trainer.max_epochs or 0)
+            one_step_each = trainer.num_training_batches <= trainer.accumulate_grad_batches
+            validates_next = one_step_each and not is_last and self.trainer.schedule.epoch_validates()
+            self._save_if(self.validated or is_last or validates_next)
+
+    def _leave_validation(self) -> NoReturn:
+        self.validating = False  # a second signal must not interrupt the clean-up
+        if self.path.exists():
+            rank_zero_info(f"The validation is left for the resumed run. {self.advice}")
+        raise Stopped(self.signal)
 
     def _at_limit(self) -> bool:
         return self.trainer.should_stop or self.trainer.global_step == self.trainer.max_steps

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from densecap3d.data.sampling import Epoch
 from densecap3d.structures.errors import InputError, require_positive
-from densecap3d.training.best import BestWeights
+from densecap3d.training.best import BestWeights, averaged_weights
 from densecap3d.training.callback import RunCallback, run_seed
 from densecap3d.training.monitors import Monitors
-from densecap3d.training.parameters import Freezer, check_optimizer, make_optimizer, set_decay
+from densecap3d.training.parameters import Freezer, check_optimizer, lies_in, make_optimizer, set_decay
 from densecap3d.training.phases import OptimizerChoice, Phase
 
 OWN_OBJECTIVES = {"detection", "caption", "scst"}
@@ -31,6 +32,9 @@ class Progress:
     ended: dict[str, int] = field(default_factory=dict)  # phases that cannot go on, with the epochs they ran
     best: dict[str, dict[str, Any]] = field(default_factory=dict)  # phase -> the results of its best weights
     last: dict[str, Any] = field(default_factory=dict)  # the latest results
+    untrained: list[str] = field(
+        default_factory=list
+    )  # the detector's layers that no earlier phase has taught
 
 
 class Schedule(RunCallback):
@@ -122,11 +126,20 @@ class Schedule(RunCallback):
         """How many batches an epoch of that phase has, before `limit_train_batches`."""
         return self.data.steps(self.epoch_of(phase))
 
+    def epoch_validates(self) -> bool:
+        """Whether the epoch of the next step ends with a validation."""
+        progress, steps = self.progress, self.steps(self.phase)
+        before = progress.epoch * steps // self.validate_every
+        after = (progress.epoch + 1) * steps // self.validate_every
+        may_be_last = self.epochs_left().get(progress.phase) == 1 or self.monitors.may_stop()
+        return after > before or may_be_last or bool(self.trainer.fast_dev_run)
+
     def make_optimizer(self) -> torch.optim.Optimizer:
         """The present phase's optimiser, at its peak rates."""
-        optimizer = make_optimizer(self.module, self.phase.optimizer or self.optimizer)
+        choice = self.phase.optimizer or self.optimizer
+        optimizer = make_optimizer(self.module, choice, self.progress.untrained)
         for group in optimizer.param_groups:
-            own = self.phase.detector_lr if group["part"] == "detector" else None
+            own = self.phase.detector_lr if _rate_of(group) == "detector" else None
             group["lr"] = self.phase.lr if own is None else own
         return optimizer
 
@@ -150,6 +163,7 @@ class Schedule(RunCallback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn == "fit":
+            self.monitors.follow_folder(checkpoint["callbacks"], Path(trainer.ckpt_path or "").parent)
             checkpoint["callbacks"].pop("Timer", None)  # `max_time` limits each sitting, not their sum
             progress = checkpoint["callbacks"][self.state_key]["progress"]
             if not progress["epoch"] and not progress["step"]:  # the saved optimiser is the last phase's
@@ -161,6 +175,7 @@ class Schedule(RunCallback):
         if stage == "fit":
             self.monitors = Monitors(self)
             self._check_phases()
+            self._take_untrained_layers()
             if "scst" not in self.module.objective_classes:
                 self.module.objectives["scst"] = self.trainer.scst
             for objective in self.module.objectives.values():
@@ -187,12 +202,7 @@ class Schedule(RunCallback):
             trainer.strategy.setup_optimizers(trainer)
         if self.entered != progress.phase:
             self._enter()
-        steps = self.steps(self.phase)
-        before, after = (
-            epochs * steps // self.validate_every for epochs in (progress.epoch, progress.epoch + 1)
-        )
-        may_be_last = self.epochs_left()[progress.phase] == 1 or self.monitors.may_stop()
-        self.validates = after > before or may_be_last or bool(self.trainer.fast_dev_run)
+        self.validates = self.epoch_validates()
         trainer.check_val_every_n_epoch = 1 if self.validates else 2**31
 
     def on_train_batch_start(
@@ -201,7 +211,7 @@ class Schedule(RunCallback):
         progress = self.progress
         epoch = progress.epoch + batch_idx / trainer.num_training_batches
         for group in self.own_groups if not trainer.lr_scheduler_configs else ():
-            group["lr"] = self.phase.rate(group["part"], epoch)
+            group["lr"] = self.phase.rate(_rate_of(group), epoch)
         # Dropout then depends on the step alone, so a resumed run draws what an unbroken one does.
         entropy = np.random.SeedSequence([run_seed(), progress.epochs_run, batch_idx, trainer.global_rank])
         seed = int(entropy.generate_state(1)[0])
@@ -229,7 +239,8 @@ class Schedule(RunCallback):
             rank_zero_info(f"Early stopping ends {progress.phase} after {progress.epoch} epochs.")
             progress.ended[progress.phase] = progress.epoch
         if progress.phase not in self.epochs_left() and progress.phase not in progress.best:
-            self.best.keep({}, "the last weights of the phase, as nothing was validated")
+            with averaged_weights(trainer, pl_module):
+                self.best.keep({}, "the last weights of the phase, as nothing was validated")
         self._plan()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -266,8 +277,7 @@ class Schedule(RunCallback):
                 else module.network.detector.named_parameters("detector")
             )
             if objectives <= OWN_OBJECTIVES and not any(
-                value.requires_grad and not self.freezer.frozen(key, phase.frozen or ())
-                for key, value in reached
+                value.requires_grad and not lies_in(key, phase.frozen or ()) for key, value in reached
             ):
                 raise InputError(f"{setting} has nothing to train: see its `frozen`, or set its epochs to 0")
             self.trainer.evaluation.check_score(phase.keep or "", phase.reads_captions, f"{setting}.keep")
@@ -275,11 +285,24 @@ class Schedule(RunCallback):
         if unused := module.objective_classes.keys() - listed:
             raise InputError(f"no phase trains on {min(unused)}: list it in, say, schedule.mle.objectives")
 
+    def _take_untrained_layers(self) -> None:
+        """Note the layers that the module has no weights for, unless the run is resumed and knows them."""
+        layers, self.module.untrained = self.module.untrained, []
+        self.progress.untrained += layers
+        for layer in set(layers) - {"detector"}:
+            if not any(_teaches(phase, layer) for phase in self.active.values()):
+                raise InputError(
+                    f"the data has classes that are new to {layer}, which no phase trains: give "
+                    "schedule.detect epochs, or take the detector out of schedule.mle.frozen"
+                )
+
     def _plan(self) -> None:
         """Move on if the phase is over, and tell the data and the trainer what is left."""
         progress, left = self.progress, self.epochs_left()
         if left and progress.phase not in left:
             progress.ended[progress.phase] = progress.epoch
+            if progress.epoch:
+                progress.untrained = [name for name in progress.untrained if not _teaches(self.phase, name)]
             progress.phase, progress.epoch = next(iter(left)), 0
         # If a resumed run's batch size has grown past its place in the epoch, Lightning starts that again.
         within = progress.step < self.steps(self.phase)
@@ -294,7 +317,19 @@ class Schedule(RunCallback):
         self.monitors.enter()
         for group in self.own_groups:
             set_decay(group, self.weight_decay, self.decoupled)
+        slowed = self.phase.detector_lr is not None
+        if slowed and any(_teaches(self.phase, name) for name in self.progress.untrained):
+            rank_zero_info(f"In {self.entered}, the detector's untrained layers follow lr, not detector_lr.")
         if trainer.lr_scheduler_configs or not self.own_groups:
             rank_zero_info(
                 f"The rates of {self.entered} follow the module's configure_optimizers, not the schedule."
             )
+
+
+def _rate_of(group: dict[str, Any]) -> str:
+    """The part whose rate an optimiser's group follows. A detector's own rate is too low for new layers."""
+    return "untrained" if group.get("untrained") else group["part"]
+
+
+def _teaches(phase: Phase, layer: str) -> bool:
+    return phase.objectives != ("scst",) and not lies_in(layer, phase.frozen or ())

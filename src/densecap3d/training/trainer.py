@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,21 @@ from densecap3d.formats.tensors import check_archive
 from densecap3d.objectives import SelfCritical
 from densecap3d.ops.devices import check_kernels
 from densecap3d.structures.errors import InputError
+from densecap3d.structures.signals import stopping_at_once
+from densecap3d.training import weights
 from densecap3d.training.callback import RunCallback
 from densecap3d.training.compilation import Compilation
 from densecap3d.training.evaluation import Evaluation
-from densecap3d.training.folder import RunFolder
+from densecap3d.training.folder import LAST, RunFolder, folder_with_id, home_of, newest_checkpoint
+from densecap3d.training.module import CaptioningModule
 from densecap3d.training.options import check_callback, listed, resolve
 from densecap3d.training.preparation import Preparation
 from densecap3d.training.progress import PhaseProgressBar
 from densecap3d.training.record import Record
 from densecap3d.training.saving import AtomicCheckpointIO, Saving
-from densecap3d.training.schedule import Schedule
+from densecap3d.training.schedule import Progress, Schedule
 from densecap3d.training.steps import StepMonitor
+from densecap3d.training.stopping import Stopping
 from densecap3d.training.submission import Submission
 from densecap3d.training.tracking import Tracking
 
@@ -99,7 +104,15 @@ class CaptionTrainer(Trainer):
         for callback in self.added_callbacks:
             check_callback(callback)
         # In this order: each reads what those before it have set up, or have just computed.
-        ours = [_Hardware(), self.record, Preparation(), self.evaluation, self.steps, self.schedule]
+        ours = [
+            Stopping(),
+            _Hardware(),
+            self.record,
+            Preparation(),
+            self.evaluation,
+            self.steps,
+            self.schedule,
+        ]
         callbacks = [*ours, self.compilation, Submission(), wandb or Tracking(), *self.added_callbacks]
         if options.get("enable_progress_bar", True) and not any(
             isinstance(one, ProgressBar) for one in callbacks
@@ -122,29 +135,48 @@ class CaptionTrainer(Trainer):
         return self.folder.save_dir
 
     def fit(self, model: LightningModule, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> None:
-        """Run the phases; with `ckpt_path`, from where that `last.ckpt` stood."""
-        super().fit(model, *args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
+        """Run the phases; with `ckpt_path`, from where that `last.ckpt` stood.
+
+        For "last", that is the newest run under the root, and if there is none, a new one starts.
+        """
+        self._command(super().fit, ckpt_path, model, *args, **kwargs)
+        if self.is_global_zero and self.record.home is None and isinstance(model, CaptioningModule):
+            self._take_over_from_workers(model)
 
     def validate(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """Score a model, or the weights in `ckpt_path`, on the validation scans."""
-        return super().validate(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
+        return self._command(super().validate, ckpt_path, *args, **kwargs)
 
     def test(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """`validate`, under the prefix `test/`."""
-        return super().test(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
+        return self._command(super().test, ckpt_path, *args, **kwargs)
 
     def predict(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
         """Write the online benchmark's submission."""
-        return super().predict(*args, **kwargs | {"ckpt_path": self._read(ckpt_path)})
+        return self._command(super().predict, ckpt_path, *args, **kwargs)
 
-    def _read(self, path: Any) -> Any:
+    def _command(self, command: Callable[..., Any], ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        with stopping_at_once():
+            return command(*args, ckpt_path=self._read(ckpt_path, command.__name__), **kwargs)
+
+    def _take_over_from_workers(self, model: CaptioningModule) -> None:
+        """In a notebook, forked processes build and train the network, and this one has yet to see it."""
+        home = folder_with_id(self.folder.root, self.record.id)
+        if home is None and self.checkpoint:
+            home = home_of(self.checkpoint)
+        if home and (home / LAST).is_file():
+            last = Checkpoint.read(home / LAST)
+            weights.restore(model, last, whole=True)
+            self.schedule.progress = Progress(**last.content["callbacks"]["Schedule"]["progress"])
+            self.record.home = self.folder.path = home
+
+    def _read(self, path: Any, command: str) -> Any:
         """Lightning reads a checkpoint after its setup, but the network cannot be built without it."""
-        if path in ("best", "last") and (best := self.schedule.progress.best) and self.record.home:
-            path = (
-                self.record.home
-                / "checkpoints"
-                / ("last.ckpt" if path == "last" else f"best-{list(best)[-1]}.ckpt")
-            )
+        home, best = self.record.home, self.schedule.progress.best
+        if path == "last":
+            path = home / LAST if home else newest_checkpoint(self.folder.root, command)
+        elif path == "best" and home and best:
+            path = home / "checkpoints" / f"best-{list(best)[-1]}.ckpt"
         if path is None or isinstance(path, Checkpoint):
             self.checkpoint = path
         else:

@@ -1,7 +1,7 @@
 """Where a module's weights come from: a checkpoint of its own, the parts of another's, or chance."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,9 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
+from densecap3d.checkpoints.class_rows import take_class_rows
 from densecap3d.checkpoints.format import KEY, Checkpoint, ModelInfo
-from densecap3d.checkpoints.rebuild import MODULES, handed_in, module_class, rebuild
+from densecap3d.checkpoints.rebuild import defined_in, handed_in, module_class, rebuild
 from densecap3d.checkpoints.settings import arguments, class_path, to_plain
 from densecap3d.checkpoints.transfer import Meaning, check_same_network, matches, transfer
 from densecap3d.structures.dotted import flatten
@@ -25,11 +26,10 @@ if TYPE_CHECKING:
 def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
     """The module's entry in a checkpoint."""
     settings = to_plain({**module.hparams, "features": module.features or Features()})
-    for part in handed_in(
+    for part, folder in pretrained_folders(
         settings
-    ).values():  # a pretrained part is in the weights, and its folder is private
-        if Path(name := str(part["init_args"].get("name"))).is_dir():
-            part["init_args"]["name"] = Path(name).name
+    ).items():  # it is in the weights, and its place is private
+        settings[part]["init_args"]["name"] = Path(folder).name
     config, vocabulary = module.config, module.vocabulary
     return ModelInfo(
         type(module).__name__,
@@ -45,7 +45,15 @@ def describe(module: "CaptioningModule", custom: bool) -> ModelInfo:
         classes=list(module.classes),
         generated=module.generated,
         cut=module.cut,
+        provenance=module.provenance,
+        defined_in=defined_in(type(module)),
     )
+
+
+def pretrained_folders(settings: Mapping[str, Any]) -> dict[str, str]:
+    """For each handed-in part whose `name` is a folder, and not a model on the hub, that folder."""
+    names = {name: str(part.get("init_args", {}).get("name")) for name, part in handed_in(settings).items()}
+    return {part: name for part, name in names.items() if Path(name).is_absolute() or Path(name).is_dir()}
 
 
 def accepted_settings(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
@@ -55,10 +63,10 @@ def accepted_settings(kind: type, saved: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in saved.items() if passes_on or name in accepted}
 
 
-def construct(asked: type, checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
-    """A module with a checkpoint's settings, and no network yet. It is of the `asked` class, if a model's."""
+def construct(asked: type | None, checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
+    """A module with a checkpoint's settings, and no network yet. Its class is the `asked` one, if any."""
     with checkpoint.reading_settings():
-        kind = asked if asked.__name__ in MODULES else module_class(checkpoint.info)
+        kind = asked or module_class(checkpoint.info)
         return kind(**arguments(kind, accepted_settings(kind, checkpoint.info.settings)) | settings)
 
 
@@ -91,7 +99,7 @@ def restore(module: "CaptioningModule", checkpoint: Checkpoint, *, whole: bool) 
             if name not in ("network", "objectives"):
                 checkpoint.load_into(part, f"{name}.")
     module.has_weights, module.can_caption, module.generated = True, info.captions, info.generated
-    module.cut = info.cut
+    module.cut, module.provenance, module.untrained = info.cut, info.provenance, []
     module.origin = {"file": str(checkpoint.path)} | info.origin
 
 
@@ -99,7 +107,8 @@ def start(
     module: "CaptioningModule", words: Vocabulary | None, classes: Sequence[str], initial: Checkpoint | None
 ) -> None:
     """Build the network for a new run on these words and classes, with the parts that `initial` has."""
-    module.classes, exported, by_class = tuple(classes), None, set()
+    module.classes, exported = tuple(classes), None
+    class_axes: dict[str, int] = {}
     if initial:
         info = initial.info
         if module.init_captions and info.captions:
@@ -109,14 +118,19 @@ def start(
             )
             exported = info.captioner if same else None
         if tuple(info.classes) != module.classes:
-            by_class = _depends_on_classes(module, words)
+            class_axes = _class_axes(module, words)
     build_objectives(module.build(words, exported))
+    module.cut, module.untrained = None, ["detector"]
     if initial:
+        by_class, untrained = take_class_rows(
+            module.network, initial.weights("network."), class_axes, initial.info.classes, module.classes
+        )
         taken, sentence = transfer(
-            initial, module.info(), named_parts(module), module.init_captions, by_class
+            initial, module.info(), named_parts(module), module.init_captions, by_class, bool(untrained)
         )
         module.can_caption = "decoder" in taken
-        module.cut = None if by_class else initial.info.cut
+        module.cut = None if class_axes else initial.info.cut
+        module.untrained = [name for name in untrained if name.startswith("detector.")]
         rank_zero_info(sentence)
     module.has_weights = True
 
@@ -158,10 +172,19 @@ def named_parts(module: "CaptioningModule") -> dict[str, nn.Module]:
     return {name: part for name, part in parts.items() if part.state_dict()}
 
 
-def _depends_on_classes(module: "CaptioningModule", words: Vocabulary | None) -> set[str]:
-    """The tensors whose shape changes with the number of classes."""
-    classes, channels, shapes = module.classes, (module.features or Features()).channels, []
-    for module.classes in ((*classes, "one more"), classes):
-        state = module.build_network(channels, len(words or ())).state_dict(prefix="network.")
-        shapes.append({(name, value.shape) for name, value in state.items()})
-    return {name for name, _ in shapes[0] ^ shapes[1]}
+def _class_axes(module: "CaptioningModule", words: Vocabulary | None) -> dict[str, int]:
+    """The network's tensors whose shape changes with the number of classes, each with the axis that does."""
+    classes, channels = module.classes, (module.features or Features()).channels
+
+    def shapes(names: tuple[str, ...]) -> dict[str, torch.Size]:
+        module.classes = names
+        state = module.build_network(channels, len(words or ())).state_dict()
+        return {name: value.shape for name, value in state.items()}
+
+    larger = shapes((*classes, "one more"))
+    return {
+        name: axis
+        for name, shape in shapes(classes).items()
+        for axis, length in enumerate(shape)
+        if length != larger.get(name, shape)[axis]
+    }
