@@ -23,7 +23,7 @@ SETTINGS = ("config", "changes", "decoding", "beams", "precision", "checkpoint.p
 IDLE_SETTINGS = re.compile(
     r"""(config|changes)\.(seed_everything | ckpt_path | saving | wandb | compile
     | data\.(scans|annotations|cache|multiview|tokens|workers|eval_batch_size|predict_split)
-    | evaluation\.(protocol|beams|decoding|meteor|blind_control|examples|cut)
+    | evaluation\.(protocol|beams|decoding|meteor|blind_control|examples|cut|cross_entropy)
     | trainer\.(default_root_dir|accelerator|logger|profiler|log_every_n_steps|num_sanity_val_steps)
     | trainer\.(enable_\w+|max_epochs|max_steps|max_time))\b""",
     re.VERBOSE,

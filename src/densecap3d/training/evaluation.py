@@ -19,6 +19,7 @@ from densecap3d.metrics.meteor import Meteor
 from densecap3d.prediction.decoding import DecodingName, Method
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.errors import InputError, require_positive, require_shares
+from densecap3d.training import likelihood
 from densecap3d.training.callback import RunCallback
 from densecap3d.training.given import GivenBoxes
 from densecap3d.viz.tables import print_scores
@@ -39,6 +40,7 @@ class Evaluation(RunCallback):
         boxes: Caption these in place of the detector's: the true boxes, or those of a submission file.
         cut: `predict` leaves out boxes under this objectness; by default the best on the validation scans.
         decoding: How captions are written; by default in the model's own way.
+        cross_entropy: Also report the references' cross-entropy, which varies far less than CIDEr does.
     """
 
     def __init__(
@@ -51,7 +53,9 @@ class Evaluation(RunCallback):
         boxes: Literal["truth"] | Path | None = None,
         cut: float | None = None,
         decoding: DecodingName | None = None,
+        cross_entropy: bool = False,
     ) -> None:
+        self.cross_entropy = cross_entropy
         self.protocol, self.beams, self.examples = protocol, beams, examples
         require_positive(self, "beams")
         self.meteor, self.blind_control, self.boxes = meteor, blind_control, boxes
@@ -119,6 +123,7 @@ class Evaluation(RunCallback):
             )
         self.blind = self._commonest_captions() if self.blind_control and self.captions else {}
         self.scenes: list[tuple[str, int, SceneResult]] = []  # who captioned it, and its evaluation seed
+        self.surprises: list[likelihood.Surprise] = []
         self.judged: list[JudgedBoxes] = []  # the detector's own boxes, for the cut
 
     def on_validation_batch_end(
@@ -141,6 +146,11 @@ class Evaluation(RunCallback):
             captions = self.module.predictor.caption(
                 located, [result.needed for result in results], self.beams, self.decoding
             )
+            if self.cross_entropy and self.captions:
+                references = self.data.references("val")
+                self.surprises += likelihood.reference_surprises(
+                    self.module.network, located, results, references
+                )
         for result, texts, scene, draw in zip(results, captions, proposals, batch.draws, strict=True):
             self.scenes.append(
                 (MODEL, draw, result.with_captions(dict(zip(result.needed, texts, strict=True))))
@@ -157,6 +167,9 @@ class Evaluation(RunCallback):
         if judged := self.gather(self.judged):
             self.module.cut = detection_cut(judged)
         self.results = trainer.strategy.broadcast(self._score(scenes) if trainer.is_global_zero else {})
+        if self.cross_entropy and self.captions:
+            name = f"cross_entropy@{likelihood.THRESHOLD}"
+            self.results[name] = likelihood.cross_entropy(self.gather(self.surprises))
         prefix = "test" if trainer.testing else "val"
         scores = {
             f"{prefix}/{name}": float(score)

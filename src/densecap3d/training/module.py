@@ -169,9 +169,13 @@ class CaptioningModule(LightningModule):
         )
         return self.weight(term) if weight is None else weight
 
+    def step_losses(self, batch: Batch, objectives: Sequence[str]) -> Losses:
+        """`losses` with the fewest kernel launches. This is what `Compilation` replays."""
+        with self.network.forward_pass(self.device):
+            return self.losses(batch, objectives)
+
     def training_step(self, batch: Batch, index: int) -> dict[str, Any]:
-        with self.network.forward_pass(self.device, compiled=self.trainer.compilation.enabled):
-            loss, terms = self.losses(batch, self.trainer.schedule.objectives)
+        loss, terms = self.step_losses(batch, self.trainer.schedule.objectives)
         if not loss.requires_grad:  # nothing to learn from, but other processes wait for this one's gradient
             loss = loss + 0 * next(value for value in self.parameters() if value.requires_grad).sum()
         return {

@@ -18,12 +18,14 @@ ANY_TIME = (
     *(f"data.{name}" for name in ("scans", "annotations", "cache", "multiview", "source*", "workers")),
     *("data.eval_batch_size", "data.predict_split", "saving.*", "compile.*"),
     *("evaluation.meteor", "evaluation.blind_control", "evaluation.examples", "evaluation.cut"),
+    "evaluation.cross_entropy",
     *("trainer.callbacks", "trainer.log_every_n_steps", "trainer.precision", "machine.*"),
 )
 """Settings that leave the recipe alone. Other paths must hold the same data."""
 
 WHILE_TRAINING = (
     *(f"schedule.{name}" for name in ("weight_decay", "decoupled", "clip", "validate_every", "order")),
+    "schedule.norm_batches",
     *(
         f"trainer.{name}"
         for name in ("accumulate_grad_batches", "devices", "num_nodes", "limit_train_batches")

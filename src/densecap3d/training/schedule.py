@@ -1,7 +1,7 @@
 """The callback that takes one `fit` through its phases: detection, joint MLE, SCST and any others."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from densecap3d.training.callback import RunCallback, run_seed
 from densecap3d.training.monitors import Monitors
 from densecap3d.training.parameters import Freezer, check_optimizer, lies_in, make_optimizer, set_decay
 from densecap3d.training.phases import OptimizerChoice, Phase
+from densecap3d.training.statistics import measure_statistics
 
 OWN_OBJECTIVES = {"detection", "caption", "scst"}
 
@@ -53,6 +54,8 @@ class Schedule(RunCallback):
         optimizer: adam; muon, for the hidden matrices with Adam for the rest; or an optimiser's class.
         extra: More phases, by name.
         order: All phases' names in their order; by default the extra ones come last.
+        norm_batches: Before each validation, measure the statistics of the batch-norm layers that train
+            again, on this many training batches. A high learning rate needs that; the papers do without.
 
     Example:
         >>> schedule = Schedule(detect=Phase(epochs=10, lr=5e-4), mle=Phase(epochs=10, detector_lr=1e-6))
@@ -70,7 +73,11 @@ class Schedule(RunCallback):
         optimizer: OptimizerChoice = "adam",
         extra: dict[str, Phase] | None = None,
         order: Sequence[str] | None = None,
+        norm_batches: int = 0,
     ) -> None:
+        if norm_batches < 0:
+            raise InputError(f"schedule.norm_batches must be 0 or more, not {norm_batches}")
+        self.norm_batches = norm_batches
         self.detect, self.mle, self.scst = detect.named("detect"), mle.named("mle"), scst.named("scst")
         self.extra = {name: phase.named(name) for name, phase in (extra or {}).items()}
         self.weight_decay, self.decoupled, self.clip = weight_decay, decoupled, clip
@@ -225,6 +232,18 @@ class Schedule(RunCallback):
         """Whether the epoch's last step is taken, and it was not cut short by a limit of steps or time."""
         return self.progress.step >= self.trainer.num_training_batches
 
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        # Here, and no earlier, because weight averaging has put its weights in place by now.
+        if self.norm_batches and batch_idx == 0 and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._measure_statistics()
+
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Here, and no later, because weight averaging has the validated weights in place only until then.
         if trainer.state.fn == "fit" and (results := self.trainer.evaluation.results) and self.epoch_done:
@@ -252,6 +271,16 @@ class Schedule(RunCallback):
     def own_groups(self) -> list[dict[str, Any]]:
         """The optimiser's groups, unless the module made them itself."""
         return [group for group in self.trainer.optimizers[0].param_groups if "part" in group]
+
+    def _measure_statistics(self) -> None:
+        frozen = set(self.freezer.layers)
+        norms = [one for one in self.module.modules() if hasattr(one, "running_mean") and one not in frozen]
+        loader = self.data.train_dataloader()
+        draws = replace(loader.plan(), skip=0).batches()[: self.norm_batches]
+        batches = (self.trainer.strategy.batch_to_device(loader.batches[one]) for one in draws)
+        with self.trainer.precision_plugin.forward_context():
+            if norms:
+                measure_statistics(norms, lambda batch: self.module.losses(batch, self.objectives), batches)
 
     def _check_phases(self) -> None:
         module, can_caption = self.module, self.module.can_caption
