@@ -1,10 +1,12 @@
 """Finding, checking and caching all the data of a run before it starts."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from densecap3d.data import report as problem
+from densecap3d.data.box_scans import content_digest, is_box_file, own_classes, scans_without_points
 from densecap3d.data.cache import KEPT_POINTS, Entry, ShardCache, digest
 from densecap3d.data.classes import are_classes, check_classes
 from densecap3d.data.folder import PlainFolder, is_plain_folder
@@ -14,11 +16,12 @@ from densecap3d.data.request import ANNOTATIONS, SCANS, Request
 from densecap3d.data.scannet import ScanNet
 from densecap3d.data.source import LABELLED, Source
 from densecap3d.data.splits import Splits
+from densecap3d.formats.box_files import read_box_file
 from densecap3d.formats.layout import Layout
 from densecap3d.structures.classes import CLASSES, OTHERS, SCANNET200
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features
-from densecap3d.structures.scan import References
+from densecap3d.structures.scan import ObjectKey, References, Scan
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +33,19 @@ class Catalog:
     classes: tuple[str, ...]
     scene_ids: dict[str, list[str]]  # per opened split, sorted
     references: dict[str, References]  # of "train" and "val", opened or not, and of "predict"
-    shard_folder: Path
-    shards: dict[str, str]  # each scan's file name
-    multiview: Path | None  # None unless the input has those channels
     fingerprint: str
     fingerprints: dict[str, str]  # per opened split
+    object_names: dict[ObjectKey, str]  # of the described validation objects
+    shard_folder: Path = Path()
+    shards: dict[str, str] = field(default_factory=dict)  # each cached scan's file name
+    multiview: Path | None = None  # None unless the input has those channels
+    boxes: dict[str, Scan] = field(default_factory=dict)  # the scans that are only boxes, and have no shard
 
 
 def open_catalog(request: Request, workers: int) -> Catalog:
     """Check everything and build what the cache lacks; or raise one `InputError` with all that is wrong."""
+    if request.source is None and is_box_file(request.scans):
+        return _open_box_file(request)
     problems, features = Problems(), request.inputs.features
     source, multiview = _find_source(request, problems)
     splits = Splits(source, request, problems)
@@ -61,26 +68,75 @@ def open_catalog(request: Request, workers: int) -> Catalog:
         problems.add(problem.EMPTY, "no scan has an object, so there are no classes")
     for name, entry in entries.items():
         _check_entry(name, entry, name in labelled, features, problems)
-    for origin in sorted(set(splits.origins.values())):
-        _check_captions(splits.references[origin], entries, problems)
+    _check_captions(splits, {name: entry.object_ids for name, entry in entries.items()}, problems)
     multiview_hashes = check_multiview(multiview, cache, entries, problems) if multiview else {}
     problems.raise_if_any(request.cache / "problems.txt")
     if request.classes not in (None, SCANNET200, CLASSES) and "train" in splits.origins:
         _warn_of_unused(classes, [entries[name] for name in splits.scans["train"]])
 
+    shards = {name: entry.shard for name, entry in entries.items()}
+    contents = {name: entry.content for name, entry in entries.items()}
+    catalog = _catalog(splits, classes, shards, contents, multiview_hashes)
+    return replace(catalog, shard_folder=cache.folder, shards=shards, multiview=multiview)
+
+
+def _open_box_file(request: Request) -> Catalog:
+    """Scans that are only boxes, with ScanNet's captions and splits. They are small, and need no cache."""
+    path, problems = request.scans, Problems()
+    if request.inputs.need_points:
+        raise InputError(f"{path} holds boxes without points, which only the model of boxes.yaml can read")
+    if request.multiview:
+        raise InputError(f"{path}: boxes without points cannot have multiview features")
+    boxes = read_box_file(path)
+    splits = Splits(ScanNet(None, replace(request, scans=path.parent), problems), request, problems)
+    if missing := [name for name in splits.wanted if name not in boxes]:
+        problems.add(problem.MISSING_SCANS, *(f"{path} lacks {name}" for name in missing))
+    wanted = {name: boxes[name] for name in splits.wanted if name in boxes}
+    for name, own in wanted.items():
+        if own.has_captions:
+            problems.add(problem.BROKEN, f"{path}, {name}: has captions, which belong in data.annotations")
+        if request.inputs.features.color and own.labels and own.color is None:
+            problems.add(problem.CHANNELS, f"{name} has no colours")
+    if not problems:
+        splits.check_filled()
+    object_ids = {name: own.object_id.tolist() for name, own in wanted.items()}
+    _check_captions(splits, object_ids, problems)
+    problems.raise_if_any(request.cache / "problems.txt")
+
+    classes = request.trained_classes or request.classes or own_classes(boxes.values())
+    scans = scans_without_points(path, wanted, classes)
+    contents = {name: content_digest(scan) for name, scan in scans.items()}
+    return replace(_catalog(splits, classes, contents, contents, {}), boxes=scans)
+
+
+def _catalog(
+    splits: Splits,
+    classes: tuple[str, ...],
+    stored: dict[str, str],
+    contents: dict[str, str],
+    multiview_hashes: Mapping[str, str],
+) -> Catalog:
+    """A catalog that does not yet say where the scans are.
+
+    Args:
+        splits: The scans and their captions.
+        classes: The names that their labels index.
+        stored: For each scan, a text that stands for it as it is stored.
+        contents: The same, however many of its points are kept.
+        multiview_hashes: The same, of its multiview features if it has any.
+    """
     scene_ids = {split: sorted(splits.scans[origin]) for split, origin in splits.origins.items()}
     described: dict[str, References] = {split: splits.references[split] for split in LABELLED}
     described["predict"] = splits.references[splits.origins.get("predict", "test")]
-    shards = {name: entry.shard for name, entry in entries.items()}
     captions = {split: sorted(described[split].items()) for split in scene_ids}
-    fingerprint = digest([scene_ids, shards, captions, multiview_hashes])
+    fingerprint = digest([scene_ids, stored, captions, multiview_hashes])
     fingerprints = {
-        split: digest(
-            [[(entries[name].content, multiview_hashes.get(name)) for name in ids], captions[split]]
-        )
+        split: digest([[(contents[name], multiview_hashes.get(name)) for name in ids], captions[split]])
         for split, ids in scene_ids.items()
     }
-    return Catalog(classes, scene_ids, described, cache.folder, shards, multiview, fingerprint, fingerprints)
+    has_names = splits.request.described and "val" in splits.origins
+    object_names = splits.source.object_names("val") if has_names else {}
+    return Catalog(classes, scene_ids, described, fingerprint, fingerprints, object_names)
 
 
 def _find_source(request: Request, problems: Problems) -> tuple[Source, Path | None]:
@@ -144,11 +200,12 @@ def _check_entry(name: str, entry: Entry, labelled: bool, features: Features, pr
         problems.add(problem.BROKEN, f"{name}: has no labels, or all are zero as a test scan's are")
 
 
-def _check_captions(references: References, entries: dict[str, Entry], problems: Problems) -> None:
-    for (scene_id, object_id), captions in sorted(references.items()):
-        boxed = entries[scene_id].object_ids if scene_id in entries else None
-        if boxed is not None and object_id not in boxed:
-            example = " ".join(captions[0])[:40]
-            problems.add(
-                problem.NO_OBJECT, f"{scene_id}, object {object_id} ({example!r}), captions: {len(captions)}"
-            )
+def _check_captions(splits: Splits, object_ids: Mapping[str, list[int] | None], problems: Problems) -> None:
+    """Check that each described object has a box, in the scans whose `object_ids` are known."""
+    for origin in sorted(set(splits.origins.values())):
+        for (scene_id, object_id), captions in sorted(splits.references[origin].items()):
+            boxed = object_ids.get(scene_id)
+            if boxed is not None and object_id not in boxed:
+                example = " ".join(captions[0])[:40]
+                line = f"{scene_id}, object {object_id} ({example!r}), captions: {len(captions)}"
+                problems.add(problem.NO_OBJECT, line)

@@ -10,28 +10,27 @@ from lightning import LightningDataModule
 
 from densecap3d.data.catalog import Catalog, open_catalog
 from densecap3d.data.classes import parse_classes
-from densecap3d.data.dataset import NO_OBJECTS, BatchDataset, Captions, Scans
+from densecap3d.data.dataset import BatchDataset, Captions, Scans
 from densecap3d.data.loading import PlanLoader, cores, default_workers
 from densecap3d.data.request import ANNOTATIONS, SCANS, Request, Split
 from densecap3d.data.sampling import Draw, Epoch, Plan, generator
-from densecap3d.data.shards import read_shard
 from densecap3d.data.source import Source
 from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.annotations import Tokens
 from densecap3d.formats.scans import is_generated
 from densecap3d.ops.shapes import ragged
-from densecap3d.structures.errors import InputError
+from densecap3d.structures.errors import InputError, require_positive
 from densecap3d.structures.inputs import Inputs
-from densecap3d.structures.scan import Objects, References, Scan
-from densecap3d.text.vocabulary import Tokenizer, Vocabulary
+from densecap3d.structures.scan import ObjectKey, Objects, References, Scan
+from densecap3d.text.vocabulary import SPECIALS, Tokenizer, Vocabulary
 
 
 class ScanDataModule(LightningDataModule):
     """Checks and caches the data, and loads it in batches. The model calls `open` to say what it needs.
 
     Args:
-        scans: A ScanNet root, its `scans` folder, a `scannet_data` folder of arrays, or a plain folder of
-            scans with JSON labels.
+        scans: A ScanNet root, its `scans` folder, a `scannet_data` folder of arrays, a plain folder of
+            scans with JSON labels, or a JSON file of boxes without points.
         annotations: ScanNet's captions: a ScanRefer folder or file, `nr3d.csv` or `sr3d.csv`.
         cache: The folder for prepared scans, which runs and data sets can share.
         multiview: The ENet features of a model that takes them; by default `enet_feats_maxpool.hdf5` beside
@@ -46,6 +45,7 @@ class ScanDataModule(LightningDataModule):
         classes: "scannet200", or the names of the classes to detect. By default the data's own: ScanRefer's
             18, or a folder's labels.
         source: A reader of your own, instead of `scans` and `annotations`.
+        max_words: Learn only this many words, the commonest of the training captions. By default all.
 
     Example:
         >>> data = ScanDataModule("my_rooms", classes=["chair", "table", "others"])
@@ -64,6 +64,7 @@ class ScanDataModule(LightningDataModule):
         predict_split: Literal["test", "val"] | None = None,
         classes: Literal["scannet200"] | list[str] | None = None,
         source: Source | None = None,
+        max_words: int | None = None,
     ) -> None:
         super().__init__()
         if min(eval_batch_size, eval_seeds) < 1 or (workers or 0) < 0:
@@ -76,6 +77,8 @@ class ScanDataModule(LightningDataModule):
         self.tokens, self.workers, self.predict_split = tokens, workers, predict_split
         self.eval_batch_size, self.eval_seeds = eval_batch_size, eval_seeds
         self.source, self.asked_classes, self._classes = source, classes, parse_classes(classes)
+        self.max_words = max_words
+        require_positive(self, "max_words")
         self.epoch: Epoch | None = None
         self.vocabulary = Vocabulary()
         self._request: Request | None = None
@@ -115,6 +118,8 @@ class ScanDataModule(LightningDataModule):
         self._loaders = {}
         captions = (tokens for group in self.references("train").values() for tokens in group)
         self.vocabulary = Vocabulary.from_captions([*filter(str.strip, tokens)] for tokens in captions)
+        if self.max_words:
+            self.vocabulary = Vocabulary(self.vocabulary.words[: len(SPECIALS) + self.max_words])
         self.encode_with(self.vocabulary)
 
     def encode_with(self, tokenizer: Tokenizer, length: int = 32) -> None:
@@ -154,6 +159,11 @@ class ScanDataModule(LightningDataModule):
         """The names that `Objects.label` indexes, once the data is open."""
         return self._catalog.classes
 
+    @property
+    def object_names(self) -> dict[ObjectKey, str]:
+        """What the source calls the described validation objects, if it has names besides classes."""
+        return self._catalog.object_names
+
     def references(self, split: Split) -> References:
         """The captions of a split, by object."""
         return self._catalog.references[split]
@@ -171,7 +181,7 @@ class ScanDataModule(LightningDataModule):
     def objects(self, scene_id: str) -> Objects:
         """The true boxes of a scan, in the order of a batch's slots. A test scan has none."""
         if scene_id not in self._objects:
-            self._objects[scene_id] = read_shard(self._scans.path(scene_id)).scan.objects or NO_OBJECTS
+            self._objects[scene_id] = self._scans.objects(scene_id)
         return self._objects[scene_id]
 
     def steps(self, epoch: Epoch) -> int:
@@ -203,6 +213,8 @@ class ScanDataModule(LightningDataModule):
             )
         if getattr(self.trainer, "overfit_batches", 0):  # the very same batches in every epoch
             epoch = replace(epoch, number=0, augmentation=Augmentation())
+        if epoch.augmentation.crop and self._catalog.boxes:
+            raise InputError(f"{self.scans} has no points to crop: turn the phase's augmentation.crop off")
         names = self.scene_ids("train", described=epoch.captions != 0)
         order = generator("order", self._seed, epoch.number).permutation(len(names))
         draws = [

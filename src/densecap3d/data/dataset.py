@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from densecap3d import ops
+from densecap3d.data.box_scans import BoxObjects
 from densecap3d.data.catalog import Catalog
-from densecap3d.data.features import normal_column, point_features, sample_rows
+from densecap3d.data.features import color_channels, normal_column, point_features, sample_rows
 from densecap3d.data.multiview import read_multiview
 from densecap3d.data.sampling import CaptionChoice, Draw, generator
 from densecap3d.data.shards import read_shard
@@ -23,11 +24,13 @@ from densecap3d.data.transforms import Augmentation, Motion, random_crop
 from densecap3d.formats.arrays import box_slots, objects_from_boxes
 from densecap3d.structures.batch import Batch
 from densecap3d.structures.inputs import Inputs
-from densecap3d.structures.scan import References, Scan
+from densecap3d.structures.scan import Objects, References, Scan
 from densecap3d.text.vocabulary import PAD, Tokenizer
 
 NO_OBJECTS = objects_from_boxes(np.empty((0, 8)))
 BOX_FIELDS = ("center", "size", "label", "box_mask", "rest_center", "rest_size")
+DETAILS = ("box_color", "box_features")
+"""The fields that only some data has, and of that only the scans with boxes."""
 BUCKET = 32
 """With fixed shapes, a batch's box slots and captions are a multiple of this."""
 
@@ -37,6 +40,7 @@ class Scans:
 
     def __init__(self, catalog: Catalog) -> None:
         self.folder, self.multiview = catalog.shard_folder, catalog.multiview
+        self.boxes = catalog.boxes
         self.names = np.array(sorted(catalog.shards), str)
         self.shards = np.array([catalog.shards[name] for name in self.names], str)
 
@@ -47,7 +51,14 @@ class Scans:
             raise KeyError(f"{scene_id} is in none of the opened splits")
         return self.folder / self.shards[row]
 
+    def objects(self, scene_id: str) -> Objects:
+        """The scan's true boxes. A test scan has none."""
+        scan = self.boxes.get(scene_id) or read_shard(self.path(scene_id)).scan
+        return scan.objects or NO_OBJECTS
+
     def __getitem__(self, scene_id: str) -> Scan:
+        if scene_id in self.boxes:
+            return self.boxes[scene_id]
         shard = read_shard(self.path(scene_id))
         if self.multiview is None:
             return shard.scan
@@ -108,6 +119,7 @@ class BatchDataset(Dataset):
         if self.length:
             slots, boxes = _bucket(count) * bool(draws[0].captions), _bucket(boxes)
         grouping = self.inputs.grouping
+        box_fields = [*BOX_FIELDS, *(name for name in DETAILS if any(name in sample for sample in samples))]
         return Batch(
             scene_ids=[draw.scene_id for draw in draws],
             draws=[draw.number for draw in draws],
@@ -121,7 +133,7 @@ class BatchDataset(Dataset):
             caption_mask=torch.arange(slots) < count,
             caption_keys=list(keys),
             given=None,
-            **{name: _pad([sample[name] for sample in samples], boxes) for name in BOX_FIELDS},
+            **{name: _pad([sample.get(name) for sample in samples], boxes) for name in box_fields},
         )
 
     def _sample(self, draw: Draw) -> dict[str, np.ndarray]:
@@ -129,19 +141,25 @@ class BatchDataset(Dataset):
         scan, count, features = self.scans[draw.scene_id], self.inputs.points, self.inputs.features
         objects = scan.objects or NO_OBJECTS
         rng = generator("sample", draw.seed, draw.scene_id, draw.number)
-        if draw.augmentation.crop:
+        if self.scans.boxes:
+            rows, present = np.empty(0, np.int64), np.ones(len(objects), bool)
+        elif draw.augmentation.crop:
             inside, present = random_crop(scan.xyz, objects.center, count, rng)
             rows = inside.take(sample_rows(len(inside), count, rng))
         else:
             rows, present = sample_rows(len(scan.xyz), count, rng), np.ones(len(objects), bool)
-        points, motion = point_features(scan, features, rows), Motion.draw(draw.augmentation, rng)
+        if len(rows):
+            points = point_features(scan, features, rows)
+        else:
+            points = np.empty((0, features.channels), np.float32)
+        motion = Motion.draw(draw.augmentation, rng)
         if draw.augmentation != Augmentation():
             motion.move_points(points, normal_column(features))
         center, size = motion.move_boxes(objects.center, objects.size)
         captions = np.empty(0, np.int64)
         if draw.captions:
             captions = self.captions.choose(draw.scene_id, objects.object_id[present], draw.captions, rng)
-        owners = np.full(count, -1) if scan.point_object_id is None else scan.point_object_id.take(rows)
+        owners = np.full(len(rows), -1) if scan.point_object_id is None else scan.point_object_id.take(rows)
         return {
             "points": points,
             "point_box": box_slots(objects, owners),
@@ -154,7 +172,17 @@ class BatchDataset(Dataset):
             "rest_size": objects.size,
             "captions": captions,
             "caption_box": box_slots(objects, self.captions.object_id[captions]),
-        }
+        } | _box_details(objects)
+
+
+def _box_details(objects: Objects) -> dict[str, np.ndarray]:
+    """The colours and feature vectors of boxes that came with them."""
+    details = {}
+    if isinstance(objects, BoxObjects) and objects.color is not None:
+        details["box_color"] = color_channels(objects.color)
+    if isinstance(objects, BoxObjects) and objects.features is not None:
+        details["box_features"] = objects.features
+    return details
 
 
 def _bucket(count: int) -> int:
@@ -166,9 +194,11 @@ def _repeat(rows: np.ndarray, slots: int) -> Tensor:
     return torch.from_numpy(np.resize(rows, (slots, *rows.shape[1:])))
 
 
-def _pad(arrays: list[np.ndarray], slots: int) -> Tensor:
-    """Stack arrays of K_i rows into (B, slots, ...) with zeros."""
-    padded = np.zeros((len(arrays), slots, *arrays[0].shape[1:]), arrays[0].dtype)
+def _pad(arrays: list[np.ndarray | None], slots: int) -> Tensor:
+    """Stack arrays of K_i rows into (B, slots, ...) with zeros. None stands for no rows."""
+    like = next(array for array in arrays if array is not None)
+    padded = np.zeros((len(arrays), slots, *like.shape[1:]), like.dtype)
     for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
+        if array is not None:
+            row[: len(array)] = array
     return torch.from_numpy(padded)

@@ -41,6 +41,11 @@ def point_features(scan: Scan, features: Features, rows: np.ndarray) -> np.ndarr
     return points
 
 
+def color_channels(rgb: np.ndarray) -> np.ndarray:
+    """(..., 3) colours from 0 to 255 on the scale of a point's colour channels."""
+    return (rgb - np.array(MEAN_RGB, np.float32)) / 256
+
+
 def normal_column(features: Features) -> int | None:
     """The first of the normal's three columns, if it has any."""
     return 3 + 3 * features.color if features.normal else None

@@ -17,7 +17,7 @@ from densecap3d.formats.annotations import annotation_files, read_annotations
 from densecap3d.formats.layout import Layout, find_split_lists, read_split_list
 from densecap3d.formats.scannet import LabelMap
 from densecap3d.structures.classes import CLASSES, SCANNET200
-from densecap3d.structures.scan import Annotation, Scan
+from densecap3d.structures.scan import Annotation, ObjectKey, Scan
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,9 @@ class ScanNet(Source):
 
     def captions(self, split: SourceSplit) -> Iterable[Caption]:
         return ((note.scene_id, note.object_id, note.tokens) for note in self._annotations[split])
+
+    def object_names(self, split: SourceSplit) -> dict[ObjectKey, str]:
+        return {(note.scene_id, note.object_id): note.object_name for note in self._annotations[split]}
 
     def files(self, scene_id: str) -> list[str]:
         files = self.scans[scene_id]

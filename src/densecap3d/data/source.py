@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from densecap3d.data.report import MISSING_FILES, Problems
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import Scan
+from densecap3d.structures.scan import ObjectKey, Scan
 
 SourceSplit = Literal["train", "val", "test"]
 LABELLED: tuple[SourceSplit, ...] = ("train", "val")
@@ -66,6 +66,10 @@ class Source(ABC):
     def captions(self, split: SourceSplit) -> Iterable[Caption]:
         """The scene id, object id and text of each caption of "train" or "val"."""
         return ()
+
+    def object_names(self, split: SourceSplit) -> dict[ObjectKey, str]:
+        """What the described objects of "train" or "val" are called, if that says more than their classes."""
+        return {}
 
     def listed_in(self, split: SourceSplit, scene_id: str) -> str:
         """What puts a scan in its split, for a message."""

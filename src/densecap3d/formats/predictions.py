@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from densecap3d.formats.atomic import atomic_path
+from densecap3d.formats.box_files import ScanBoxes, holds_boxes, parse_box_file
 from densecap3d.formats.limits import (
     MAX_CAPTION_CHARACTERS,
     MAX_CAPTION_TOKENS,
@@ -78,17 +79,35 @@ def read_predictions(path: Path, *, verbatim: bool = False) -> CaptionedBoxes | 
         verbatim: Read a submission as the online benchmark does: captions keep their markers, or their lack
             of them, and corners must come in its order.
     """
-    text, cut = _unzip(path) if path.suffix.lower() == ".zip" else (read_text(path), None)
+    text, cut = _text_and_cut(path)
     if _RESPONSE.match(text):
         return _responses(path, text)
+    content = _parse_json(path, text)
+    if any("|" in key for key in content):
+        return _matched_captions(path, content)
+    return _submission(path, content, verbatim, cut)
+
+
+def read_boxes_to_caption(path: Path) -> CaptionedBoxes | dict[str, ScanBoxes]:
+    """Read a submission, or a file of each scan's boxes with their labels."""
+    text, cut = _text_and_cut(path)
+    content = _parse_json(path, text)
+    if any("|" in key for key in content):
+        raise InputError(f"{path} holds captions without boxes, and evaluation.boxes needs a submission")
+    return parse_box_file(path, content) if holds_boxes(content) else _submission(path, content, False, cut)
+
+
+def _parse_json(path: Path, text: str) -> dict[str, Any]:
     try:
         content = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: cut short or not valid JSON ({error})") from None
     if not isinstance(content, dict) or not content:
         raise InputError(f"{path}: expected boxes by scan id, or captions by scan|object id|name")
-    if any("|" in key for key in content):
-        return _matched_captions(path, content)
+    return content
+
+
+def _submission(path: Path, content: dict[str, Any], verbatim: bool, cut: float | None) -> CaptionedBoxes:
     scenes = {
         scene_id: scene_proposals(entries, f"{path}, {scene_id!r:.80}", verbatim)
         for scene_id, entries in content.items()
@@ -170,8 +189,10 @@ def _entries(proposals: Proposals, cut: float) -> list[dict[str, Any]]:
     ]
 
 
-def _unzip(path: Path) -> tuple[str, float | None]:
-    """The text of the zip's JSON file, and the cut that its comment states."""
+def _text_and_cut(path: Path) -> tuple[str, float | None]:
+    """The text of a file, or of the JSON file in a zip; and the cut that a zip's comment states."""
+    if path.suffix.lower() != ".zip":
+        return read_text(path), None
     check_size(path, MAX_TEXT_BYTES)
     try:
         with zipfile.ZipFile(path) as archive:

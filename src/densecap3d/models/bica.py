@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from densecap3d import ops
 from densecap3d.models.attention import BlockSpec, Recordable
-from densecap3d.models.boxes import BoxEncoder, NeighborEncoder
+from densecap3d.models.box_encoders import BoxEncoder, NeighborEncoder
 from densecap3d.models.captioner import Captioner, Prompt
 from densecap3d.models.detr import BACKBONE_SETTINGS, DetrConfig, DetrDetector, DetrOutput, QueryDecoder
 from densecap3d.models.language import gpt2_decoder

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from densecap3d import ops
 from densecap3d.models.network import Found, Network
@@ -49,7 +48,7 @@ class Predictor:
         """The `given` boxes of (B, N, channels) points, or else the network's own, without captions."""
         with self.network.forward_pass(points.device):
             if given is not None:
-                return Located(*self.network.locate(points, groups, _padded(given, points.device))), given
+                return Located(*self.network.locate(points, groups, as_boxes(given, points.device))), given
             found = self.network(points, groups)
         boxes = found.detections
         fields = boxes.center, boxes.size, boxes.objectness, boxes.class_prob, boxes.query_xyz
@@ -98,12 +97,26 @@ class Predictor:
         return [replace(scene, captions=texts) for scene, texts in zip(scenes, captions, strict=True)]
 
 
-def _padded(scenes: list[Proposals], device: torch.device) -> Boxes:
-    """With one spare slot, so that no shape is empty."""
+def as_boxes(scenes: Sequence[Proposals], device: torch.device) -> Boxes:
+    """The scenes' kept proposals in a batch. There is one spare slot, so that no shape is empty."""
+    slots = 1 + max(len(scene.kept) for scene in scenes)
 
-    def stack(rows: list[Tensor]) -> Tensor:
-        spare = [torch.cat([values, values.new_zeros(1, *values.shape[1:])]) for values in rows]
-        return pad_sequence(spare, batch_first=True).to(device)
+    def stack(rows: Sequence[Tensor | None]) -> Any:
+        like = next((values for values in rows if values is not None), None)
+        if like is None:
+            return None
+        padded = like.new_zeros(len(rows), slots, *like.shape[1:])
+        for row, values in zip(padded, rows, strict=True):
+            if values is not None:  # which only a scene without boxes lacks
+                row[: len(values)] = values
+        return padded.to(device)
 
-    columns = ((one.center.float(), one.size.float(), one.class_prob.argmax(1), one.kept) for one in scenes)
-    return Boxes(*(stack(list(column)) for column in zip(*columns, strict=True)))
+    return Boxes(
+        center=stack([scene.center.float() for scene in scenes]),
+        size=stack([scene.size.float() for scene in scenes]),
+        label=stack([scene.class_prob.argmax(1) for scene in scenes]),
+        mask=stack([scene.kept for scene in scenes]),
+        neighbor=stack([getattr(scene, "neighbor", None) for scene in scenes]),
+        color=stack([getattr(scene, "color", None) for scene in scenes]),
+        features=stack([getattr(scene, "features", None) for scene in scenes]),
+    )

@@ -23,6 +23,18 @@ class Boxes(NamedTuple):
     size: Tensor  # (B, K, 3)
     label: Tensor  # (B, K)
     mask: Tensor  # (B, K) bool, false for padding
+    neighbor: Tensor | None = None  # (B, K) bool, whether others may be described by it; by default `mask`
+    color: Tensor | None = None  # (B, K, 3) on the scale of a point's colour channels
+    features: Tensor | None = None  # (B, K, F)
+
+
+@dataclass
+class GivenProposals(Proposals):
+    """One scene's boxes with what else their file says. The last three fields are those of `Boxes`."""
+
+    neighbor: Tensor | None = None  # (P,)
+    color: Tensor | None = None  # (P, 3)
+    features: Tensor | None = None  # (P, F)
 
 
 @dataclass
@@ -50,6 +62,8 @@ class Batch:
     caption_keys: list[ObjectKey]  # of the captions that are no padding
 
     given: list[Proposals] | None = None  # in an evaluation, boxes to caption in place of the detector's
+    box_color: Tensor | None = None  # (B, K, 3) as in `Boxes`, for scans that are only boxes; N is then 0
+    box_features: Tensor | None = None  # (B, K, F) the same
 
     def pin_memory(self) -> Self:
         """Called by the DataLoader, so that the copy to a GPU overlaps with the step before."""

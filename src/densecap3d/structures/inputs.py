@@ -54,8 +54,12 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The input of one network: point count, channels, and a first grouping that loaders can do ahead."""
+    """The input of one network: point count, channels, and a first grouping that loaders can do ahead.
+
+    A network that does not `need_points` can also read scans that are only boxes.
+    """
 
     points: int
     features: Features
     grouping: Grouping | None = None
+    need_points: bool = True

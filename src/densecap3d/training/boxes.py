@@ -1,54 +1,28 @@
 """The LightningModule of the box captioner."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from densecap3d import ops
+from densecap3d.data.transforms import Augmentation
 from densecap3d.losses.captions import likelihood_loss
-from densecap3d.models.boxes import BoxCaptionerConfig, BoxOutput, as_detections
+from densecap3d.models.box_encoders import SAME_OBJECT, BoxOutput
+from densecap3d.models.boxes import BoxCaptionerConfig
 from densecap3d.objectives import Targets, Terms
 from densecap3d.ops.shapes import ragged
 from densecap3d.prediction.decoding import DecodingName
+from densecap3d.prediction.predictor import Predictor, as_boxes
 from densecap3d.structures.batch import Batch, Boxes
-from densecap3d.structures.errors import InputError, require_shares
+from densecap3d.structures.errors import InputError
+from densecap3d.structures.inputs import Features
 from densecap3d.text.vocabulary import PAD
+from densecap3d.training.given import GivenBoxes
 from densecap3d.training.module import CaptioningModule
-
-
-@dataclass(frozen=True)
-class BoxNoise:
-    """A detector's mistakes, made on purpose in training. Each scene gets from none to all of this.
-
-    Args:
-        jitter: The standard deviation of each face of a box, as a share of the box's size.
-        drop: The chance that a box is missing from the surroundings of the others.
-        relabel: The chance that a box gets the class of a random one of its scene.
-    """
-
-    jitter: float = 0.15
-    drop: float = 0.3
-    relabel: float = 0.05
-
-    def __post_init__(self) -> None:
-        require_shares(self, "jitter", "drop", "relabel")
-
-    def __call__(self, boxes: Boxes) -> Boxes:
-        """(B, K) true boxes as a detector might have found them."""
-        center, size, label, mask = boxes
-        strength = torch.rand_like(center[:, :1, 0])  # (B, 1)
-        low, high = (self.jitter * strength[..., None] * torch.randn_like(size) for _ in range(2))
-        dropped, relabelled = (
-            torch.rand_like(center[..., 0]) < chance * strength for chance in (self.drop, self.relabel)
-        )
-        others = (torch.rand_like(center[..., 0]) * mask).argsort(1, descending=True)
-        return Boxes(
-            center + size * (low + high) / 2,
-            size * (high - low).exp(),
-            label.gather(1, others).where(relabelled, label),
-            mask & ~dropped,
-        )
+from densecap3d.training.noise import BoxNoise
 
 
 class BoxCaptionerModule(CaptioningModule):
@@ -56,8 +30,10 @@ class BoxCaptionerModule(CaptioningModule):
 
     Args:
         network: The network's shape.
-        noise: What is done to the true boxes in training.
+        noise: What is done to the boxes in training.
         decoding: How it writes captions unless asked otherwise.
+        proposals: A file of a detector's boxes for the training scans, to train on in place of the true ones.
+            An object that no proposal overlaps with an IoU of 0.5 is left out.
 
     Example:
         >>> module = BoxCaptionerModule(BoxCaptionerConfig(neighbors=24), BoxNoise(drop=0.5), points=8192)
@@ -68,29 +44,67 @@ class BoxCaptionerModule(CaptioningModule):
         network: BoxCaptionerConfig = BoxCaptionerConfig(),
         noise: BoxNoise = BoxNoise(),
         decoding: DecodingName | None = "consensus",
+        proposals: Path | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(decoding=decoding, **kwargs)
         self.config, self.noise = network, noise
         if self.detection_loss:
             raise InputError("the box captioner takes no detection_loss: it is given its boxes")
+        self.hparams.pop("proposals", None)  # it is data, and a checkpoint names no file of its user's
+        self.proposals = proposals
+        self.given: GivenBoxes | None = None
+        self.reads_boxes = network.detector.reads == "boxes"
+        if self.reads_boxes and self.features is None and self.init_from is None:
+            self.features = Features(normal=False, height=False)
+        features = self.features
+        if self.reads_boxes and features and (features.normal or features.multiview or features.height):
+            raise InputError(
+                "a box captioner that reads boxes takes only colours from the points: set "
+                "model.features.normal, multiview and height to false"
+            )
 
     def setup(self, stage: str) -> None:
-        for name, phase in self.trainer.schedule.active.items() if stage == "fit" else ():
+        if stage != "fit":
+            return
+        for name, phase in self.trainer.schedule.active.items():
             if not phase.reads_captions:
                 raise InputError(f"the box captioner has no detector to train: set the epochs of {name} to 0")
+            if self.proposals and phase.augmentation != Augmentation():
+                raise InputError(
+                    f"model.proposals do not move with a scan: turn the augmentation of {name} off"
+                )
+        if self.proposals:
+            self.given = GivenBoxes(self.proposals, self.trainer.datamodule, "train")  # type: ignore[attr-defined]
+
+    @property
+    def predictor(self) -> Predictor:
+        predictor = super().predictor
+        return replace(predictor, inputs=replace(predictor.inputs, need_points=not self.reads_boxes))
 
     def detect(self, batch: Batch, for_loss: bool) -> BoxOutput:
-        boxes = Boxes(batch.center, batch.size, batch.label, batch.box_mask)
-        noisy = self.noise(boxes) if self.training else boxes
-        # A dropped box is still described, so it keeps its colours and only the others do not see it.
-        given = as_detections(noisy._replace(mask=boxes.mask), len(self.classes))
-        return self.network.detector(batch.points, replace(given, foreground=noisy.mask))
+        boxes = self._boxes(batch)
+        if self.training:
+            boxes = self.noise(boxes, self.classes)
+        return self.network.detector.encode(batch.points, boxes)
 
     def detection_losses(self, found: BoxOutput, batch: Batch) -> tuple[Terms, Tensor]:
-        """No terms, and each box slot matched to itself."""
-        slots = torch.arange(batch.box_mask.shape[1], device=batch.box_mask.device)
-        return {}, slots.where(batch.box_mask, -1)
+        """No terms. A true box is matched to itself, or else to the proposal that overlaps it most."""
+        if self.given is None:
+            slots = torch.arange(batch.box_mask.shape[1], device=batch.box_mask.device)
+            return {}, slots.where(batch.box_mask, -1)
+        proposals = self._boxes(batch)  # without the noise
+        true = batch.center[:, :, None], batch.size[:, :, None]
+        iou = ops.box_iou(*true, proposals.center[:, None], proposals.size[:, None])  # (B, K, P)
+        overlap, best = iou.nan_to_num(0).max(2)
+        return {}, best.where(batch.box_mask & (overlap >= SAME_OBJECT), -1)
+
+    def _boxes(self, batch: Batch) -> Boxes:
+        """What a training step captions: the true boxes, or else the proposals for the batch's scans."""
+        if self.given is not None:
+            return as_boxes([self.given[name] for name in batch.scene_ids], batch.center.device)
+        details = {"color": batch.box_color, "features": batch.box_features}
+        return Boxes(batch.center, batch.size, batch.label, batch.box_mask, **details)
 
     def caption_losses(self, found: BoxOutput, batch: Batch, targets: Targets) -> Terms:
         """The cross-entropy per token. The decoder is most of a step here, so a CPU skips its padding."""
