@@ -127,7 +127,7 @@ def scene_proposals(entries: object, where: str = "", verbatim: bool = False) ->
         place = f"{where}, box {row + 1}"
         if not isinstance(entry, dict):
             raise InputError(f"{place}: expected a record with caption, {', '.join(SHAPES)}")
-        words = _words(place, entry.get("caption"))
+        words = without_markers(place, entry.get("caption"))
         captions.append(entry["caption"] if verbatim else words)
         for name, array in arrays.items():
             array[row] = _numbers(place, name, entry.get(name))
@@ -233,7 +233,7 @@ def _matched_captions(path: Path, content: dict[str, Any]) -> MatchedCaptions:
         texts = value if isinstance(value, list) else [value]
         if len(texts) > 1:
             raise InputError(f"{where}: {len(texts)} captions, but an object is scored on one")
-        words = _words(where, texts[0]) if texts else ""
+        words = without_markers(where, texts[0]) if texts else ""
         if captions.setdefault((match[1], int(match[2])), words) != words:
             raise InputError(f"{where}: another key gives this object a different caption")
     return MatchedCaptions(captions, len(content) - len(keys))
@@ -251,12 +251,12 @@ def _responses(path: Path, text: str) -> Responses:
             raise InputError(f"{where}: cut short or not valid JSON Lines ({error})") from None
         if not isinstance(record, dict) or not isinstance(record.get("gt_response"), list):
             raise InputError(f"{where}: expected pred_response, and a list of references as gt_response")
-        captions.append(_words(where, record.get("pred_response")))
-        references.append([_words(where, reference) for reference in record["gt_response"]])
+        captions.append(without_markers(where, record.get("pred_response")))
+        references.append([without_markers(where, reference) for reference in record["gt_response"]])
     return Responses(captions, references)
 
 
-def _words(where: str, caption: object) -> str:
+def without_markers(where: str, caption: object) -> str:
     """The caption without its markers."""
     if not isinstance(caption, str):
         raise InputError(f"{where}: the caption is missing or not text")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from densecap3d.metrics.corpus import Corpus, score_captions
     from densecap3d.metrics.cut import choose_cut
+    from densecap3d.metrics.dense import DenseCaptionScore
     from densecap3d.metrics.detection import THRESHOLDS
     from densecap3d.metrics.evaluator import Evaluator
     from densecap3d.metrics.functional import bleu, bleu_statistics, cider, rouge_l
@@ -23,6 +24,7 @@ __all__ = [
     "Cider",
     "CiderReward",
     "Corpus",
+    "DenseCaptionScore",
     "Evaluator",
     "Meteor",
     "MeteorError",
@@ -44,7 +46,7 @@ __all__ = [
 ]
 
 # Imported on first use, in this order: `compare` needs no PyTorch, and `score` no torchmetrics.
-_MODULES = ("meteor", "corpus", "matching", "report", "evaluator", "cut", "reward", "modules")
+_MODULES = ("meteor", "corpus", "matching", "report", "evaluator", "cut", "reward", "modules", "dense")
 
 
 def __getattr__(name: str) -> Any:
