@@ -3,8 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 MODEL ?= bica
 BIN := .venv/bin
+# Where test-newest and test-lowest keep their environments.
+ENVS ?= build/envs
 
-.PHONY: install test demo bench study reproduce gpu-check
+.PHONY: install test test-newest test-lowest demo bench study reproduce gpu-check
 
 install: .venv/installed
 
@@ -20,6 +22,20 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests with the newest release of every dependency, and with the lowest that setup.cfg states.
+test-newest: RELEASES = --upgrade --upgrade-strategy eager
+test-lowest: RELEASES = --constraint $(ENVS)/lowest.txt
+test-lowest: $(ENVS)/lowest.txt
+test-newest test-lowest: test-%:
+	$(PYTHON) -m venv $(ENVS)/$*
+	$(ENVS)/$*/bin/pip install --quiet $(RELEASES) -e ".[dev]"
+	$(ENVS)/$*/bin/pip freeze --exclude-editable | xargs
+	$(ENVS)/$*/bin/pytest $(or $(ARGS),-n 2 --dist loadfile)
+
+$(ENVS)/lowest.txt: setup.cfg
+	mkdir -p $(ENVS)
+	sed -nE 's/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $@
 
 demo/rooms/truth.json: | install
 	$(BIN)/densecap3d synth demo/rooms
