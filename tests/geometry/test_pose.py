@@ -87,6 +87,44 @@ def test_a_doubtful_corner_is_settled_by_the_detector_or_by_the_advice():
     assert degrees(find_pose(scan, weak, "y").axes[2], rotation[:, 2]) < 1
 
 
+def patch(corner, first, second):
+    """Points 5 cm apart on a rectangle with these two edges."""
+    steps = (np.linspace(0, 1, round(np.linalg.norm(edge) / 0.05) + 1) for edge in (first, second))
+    along_first, along_second = (grid.reshape(-1, 1) for grid in np.meshgrid(*steps))
+    return corner + along_first * first + along_second * second
+
+
+def test_a_detector_that_tips_a_floorless_corner_onto_its_side_raises_the_question():
+    rectangles = [
+        ((0, 1.3, 0), (1.65, 0, 0), (0, 0.75, 0)),  # two walls
+        ((1.69, 0, 0.1), (0, 2.05, 0), (0, 0, 1.1)),
+        ((0.5, 0.7, 0.1), (1.05, 0, 0), (0, 0, 0.7)),  # a desk, with a shelf on it
+        ((0.5, 1.05, 0.1), (1.05, 0, 0), (0, 0, 0.35)),
+        ((0.5, 0.7, 0.1), (1.05, 0, 0), (0, 0.35, 0)),
+        ((0.5, 0.7, 0.1), (0, 0.35, 0), (0, 0, 0.35)),
+        ((0.6, 0, 0.5), (0.95, 0, 0), (0, 0.6, 0)),  # a panel and a board below it
+        ((0.6, 0, 0.4), (1.05, 0, 0), (0, 0, 0.4)),
+    ]
+    xyz = np.vstack([patch(*rectangle) for rectangle in rectangles])
+    xyz += np.random.default_rng(0).normal(0, 0.003, xyz.shape)
+
+    def likes_it_as_it_lies(room):
+        return np.full(5, 0.88 if 1.1 < room.xyz[:, 2].max() < 1.3 else 0.5)
+
+    with pytest.raises(InputError, match=r"cannot tell which way is up.*--up y"):
+        find_pose(Scan("corner", xyz), likes_it_as_it_lies)
+
+
+def test_a_depth_frame_of_a_hall_is_not_in_feet():
+    floor, wall = (
+        patch((-6, 1.4, 3), (12, 0, 0), (0, 0, 6.5)),
+        patch((-6, 1.4, 9.5), (12, 0, 0), (0, -4.6, 0)),
+    )
+    gallery = patch((-6, -1.5, 6.5), (12, 0, 0), (0, 0, 3))
+    frame = find_pose(Scan("hall", np.vstack([floor, wall, gallery]), up=np.array([0.0, -1, 0])), weak)
+    assert (frame.up, frame.scale) == ("-y", 1)
+
+
 def test_a_detector_alone_never_turns_over_a_scan_that_looks_level():
     scan = Scan("hall", furnished_room(height=5.5, width=9.6, points=60_000).xyz)
     with pytest.raises(InputError, match=r"--scale 0.3048 \(feet\) or --scale 1 \(metres\)"):

@@ -5,7 +5,7 @@ the running, a detector looks at each. If none stands out even then, the user is
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -25,6 +25,9 @@ Detect = Callable[[Scan], np.ndarray]
 """From a room in the model's frame to the (K,) probability that each box found is a known object."""
 
 UNITS = {1.0: "metres", 0.01: "centimetres", 0.001: "millimetres", 0.0254: "inches", 0.3048: "feet"}
+METRIC_UNITS = (1.0, 0.01, 0.001)
+DEPTH_CAMERA_UP = (0, -1, 0)
+"""Only a depth camera's frame declares this up, and no such camera measures in inches or feet."""
 SNAP = 2.0
 """Degrees of tilt that count as none."""
 NEAR = math.cos(math.radians(55))
@@ -106,11 +109,13 @@ def _checked_patches(scan: Scan, up: str | None, scale: Scale) -> Patches:
 def _shortlist(patches: Patches, up: str | None, scale: Scale, declared: np.ndarray | None) -> list[Guess]:
     """The guesses that are in the running before the detector has seen them, best first."""
     expected = (Frame(up or "z") if up or declared is None else Frame.along(declared)).axes[2]
+    is_depth_frame = declared is not None and np.array_equal(declared, DEPTH_CAMERA_UP)
+    units = METRIC_UNITS if is_depth_frame else tuple(UNITS)
     near: list[Guess] = []
     others: list[Guess] = []
     for frame in _level_frames(patches, expected, stated=up is not None):
         cosine = frame.axes[2] @ expected
-        (near if cosine > NEAR else others).extend(_guesses(patches, frame, scale, cosine))
+        (near if cosine > NEAR else others).extend(_guesses(patches, frame, scale, units, cosine))
     if declared is not None:  # shape alone never outvotes the format
         lag = max(guess.odds for guess in near + others) - max(guess.odds for guess in near)
         near = [replace(guess, odds=guess.odds + max(lag, COMMON_UP)) for guess in near]
@@ -138,7 +143,9 @@ def _level_frames(patches: Patches, expected: np.ndarray, *, stated: bool) -> li
     return [patches.frame(up) for up in ups]
 
 
-def _guesses(patches: Patches, frame: Frame, scale: Scale, cosine: float) -> list[Guess]:
+def _guesses(
+    patches: Patches, frame: Frame, scale: Scale, units: Sequence[float], cosine: float
+) -> list[Guess]:
     """This frame, whose up has this cosine with the expected one, at each scale that the option allows."""
     upright, heights = patches.stand(frame)
     upright += max(
@@ -149,8 +156,8 @@ def _guesses(patches: Patches, frame: Frame, scale: Scale, cosine: float) -> lis
     if scale is not None:
         priors = {usual if scale == "auto" else float(scale): 0.0}
     else:
-        priors = dict.fromkeys(UNITS, 0.0) | {1.0: METRES}
-        if all(abs(math.log(usual / unit)) > math.log(1.7) for unit in UNITS):
+        priors = dict.fromkeys(units, 0.0) | {1.0: METRES}
+        if all(abs(math.log(usual / unit)) > math.log(1.7) for unit in units):
             priors[usual] = NO_UNIT  # never taken, but it raises the question
     level = cosine > SAME
     return [
@@ -180,10 +187,12 @@ def _detector_odds(probability: np.ndarray) -> float:
 
 
 def _choose(name: str, guesses: list[Guess], up: str | None, scale: Scale) -> Frame:
-    """The best guess, if it is expected and the detector agrees, or `SURE` in all that was not stated."""
+    """The best guess, if it is expected and nothing speaks against it, or `SURE` in all that is open."""
     chances = softmax([guess.odds + guess.seen for guess in guesses])
     winner = guesses[chances.argmax()]
-    if winner.expected and max(guess.seen for guess in guesses) < winner.seen + 1:
+    detector_agrees = max(guess.seen for guess in guesses) < winner.seen + 1
+    shape_agrees = guesses[0].frame.up == winner.frame.up
+    if winner.expected and detector_agrees and shape_agrees:
         return winner.frame
     best, frames = winner.frame, [guess.frame for guess in guesses]
     order = np.argsort(-chances)
@@ -192,7 +201,7 @@ def _choose(name: str, guesses: list[Guess], up: str | None, scale: Scale) -> Fr
     likely = [frames[index] for index in order if chances[index] > 0.01]
     doubts = []
     if up is None and chances @ [np.array_equal(frame.axes, best.axes) for frame in frames] < SURE:
-        axes = " or ".join(dict.fromkeys(f"--up {frame.up}" for frame in likely))
+        axes = " or ".join(dict.fromkeys(f"--up {frames[index].up}" for index in order))
         doubts.append(f"which way is up. Name the axis that is nearest to it, probably {axes}")
     if scale is None and chances @ [frame.scale == best.scale in UNITS for frame in frames] < SURE:
         scales = " or ".join(dict.fromkeys(_scale_option(frame.scale) for frame in likely))
