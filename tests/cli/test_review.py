@@ -86,7 +86,8 @@ def test_from_fit_to_the_table_and_the_page(trained, rooms, capsys):
     capsys.readouterr()
     main(["compare", str(trained), str(again)])
     assert "true boxes" in (table := capsys.readouterr().out) and "data.eval_seeds" in table
-    data = review(trained, again)
+    data = review(trained, f"Twice={again}")
+    assert data["runs"][0].endswith(trained.name) and data["runs"][1] == "Twice"
     check(data, again / "results.evidence.csv", run=1)
     assert "first of 2 evaluation seeds" in data["notes"][0]
 
@@ -119,6 +120,21 @@ def test_the_data_may_have_moved_and_become_arrays(run, rooms, refused):
     data = review(run, "--scans", arrays, "--annotations", rooms / "scanrefer", "--cache", "mine")
     check(data, run / "results.evidence.csv")
     assert any(Path("mine").rglob("*.h5")) and not Path("cache").exists()
+
+
+def test_objects_are_called_what_the_captions_file_calls_them(run, rooms, refused):
+    copy = shutil.copytree(rooms / "scanrefer", Path("renamed"))
+    edit_json(
+        copy / "ScanRefer_filtered_val.json",
+        lambda notes: [note.update(object_name="my_thing") for note in notes],
+    )
+    table = shutil.copy(run / "results.evidence.csv", "table.evidence.csv")
+    scans = f"--scans={rooms / 'scannet'}"
+    for path in (run, table):
+        scan = review(path, scans, "--annotations=renamed")["scans"][0]
+        described = {one["id"] for one in scan["objects"]}
+        assert {box["name"] for box in scan["truth"] if box["id"] in described} == {"my thing"}
+    assert "has no caption of" in refused(table, scans, "--annotations=renamed/ScanRefer_filtered_train.json")
 
 
 def test_a_plain_folder_with_classes_of_its_own(rooms):
@@ -188,7 +204,9 @@ def test_mistakes_are_named(run, refused):
     assert "no object in attic" in refused(run, "--only", "attic")
     assert "would overwrite" in refused(run, f"--html={run}/results.json")
     assert "give --scans" in refused(table)
-    assert "only --scans is read" in refused(table, "--scans=x", "--cache=y")
+    assert "leave out --cache" in refused(table, "--scans=x", "--cache=y")
+    assert "Ours has 2 runs" in refused(f"Ours={run},{table}")
+    assert "both runs would be called 'run'" in refused(run, f"run={table}")
     table.write_text(table.read_text("utf-8").replace(",1.0,", ",nan,", 1), "utf-8")
     assert "iou is nan" in refused(table)
     for data in ({"scans": 3}, {"source": {}}, {"source": {"class_path": "os.system"}}):

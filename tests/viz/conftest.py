@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from tests.viz.screen import DESKTOP, SPY, settle
+from tests.viz.screen import DESKTOP, NO_SMOOTHING, SPY, settle
 
 FLAGS = [
     *("--disable-gpu", "--enable-unsafe-swiftshader", "--disable-quic", "--no-first-run"),
@@ -27,7 +27,7 @@ def visit(browser):
     def visit(path, device=DESKTOP, motion="reduce"):
         contexts.append(browser.new_context(**device, offline=True, reduced_motion=motion))
         page = contexts[-1].new_page()
-        page.add_init_script(SPY)
+        page.add_init_script(SPY + NO_SMOOTHING)
         page.on("request", lambda request: events.add(request.url))
         page.on("pageerror", events.add)
         page.on("console", lambda message: message.type == "error" and events.add(message.text))  # CSP too

@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64decode
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,11 @@ VARIANTS = {
 
 def page_data(path):
     return json.loads(re.search(r'application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
+
+
+def patch_centers(scan):
+    """The (N, 3) centres of the patches of a scan in a page's data."""
+    return np.frombuffer(b64decode(scan["centers"]), "<i2").reshape(-1, 3) / scan["unit"]
 
 
 def room_path(rooms):

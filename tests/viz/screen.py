@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 DESKTOP = {"viewport": {"width": 900, "height": 600}}
+SMALL = {"viewport": {"width": 660, "height": 440}}
 PHONE = {"viewport": {"width": 390, "height": 780}, "has_touch": True, "is_mobile": True}
 
 # Notes each text that is written on a canvas, with its rectangle, until that canvas is wiped.
@@ -22,6 +23,14 @@ SPY = """{
     const squeezed = size.width > most;
     written[this.canvas.id || "picture"].push([String(text), box.map((value) => value * scale), squeezed]);
     fillText.call(this, text, x, y, most);
+  };
+}"""
+
+# Without a GPU, smoothing edges takes most of a frame's time.
+NO_SMOOTHING = """{
+  const { getContext } = HTMLCanvasElement.prototype;
+  HTMLCanvasElement.prototype.getContext = function (kind, options) {
+    return getContext.call(this, kind, { ...options, antialias: false });
   };
 }"""
 
@@ -51,6 +60,14 @@ def surface(page):
     settle(page)
     shot = page.screenshot(clip=page.locator("#stage").bounding_box(), style="#overlay { opacity: 0 }")
     return np.array(Image.open(BytesIO(shot)).convert("RGB"), int)
+
+
+def picture(page):
+    """The name and the pixels of the picture that Save picture gives."""
+    with page.expect_download() as download:
+        page.click("#save")
+    pixels = np.array(Image.open(download.value.path()).convert("RGB"), np.int16)
+    return download.value.suggested_filename, pixels
 
 
 def lid(pixels, color):

@@ -1,13 +1,28 @@
 from dataclasses import astuple, replace
+from io import BytesIO
 from itertools import combinations
 
 import numpy as np
 import pytest
 from PIL import Image, ImageColor
 from tests.viz.samples import MARKUP, crowd, two_boxes
-from tests.viz.screen import DESKTOP, PHONE, drag, lid, place, settle, surface, texts, touch, written
+from tests.viz.screen import (
+    DESKTOP,
+    PHONE,
+    SMALL,
+    drag,
+    lid,
+    picture,
+    place,
+    settle,
+    surface,
+    texts,
+    touch,
+    written,
+)
 
 from densecap3d import viz
+from densecap3d.structures.classes import CLASSES
 from densecap3d.structures.scan import Objects, Scan
 from densecap3d.viz.colors import USUAL
 
@@ -39,6 +54,8 @@ def test_boxes_callouts_and_captions_select_each_other(show):
     assert listed(page, ".selected") == [2]
     page.get_by_text("A red chair.").click()
     assert listed(page, ".selected") == [1] and "A blue table." not in texts(page)
+    page.keyboard.press("Escape")
+    page.click("#reset")
     page.mouse.click(*np.argwhere(lid(surface(page), "blue")).mean(0)[::-1])
     assert listed(page, ".selected") == [2]
     page.mouse.click(5, 300)
@@ -124,10 +141,46 @@ def test_filters_narrow_the_list_and_the_scene_alike(show):
     assert shown() == [4, 10]
     page.fill("#words", "window, item9")
     assert shown() == [10]
+    page.select_option("#class", "")
+    page.fill("#words", "chairs")
+    assert shown() == [1, 4, 7, 10]
     colors = page.eval_on_selector_all(
         "#list .number", "(all) => all.map((n) => getComputedStyle(n).backgroundColor)"
     )
     assert len(set(colors)) == 3 and colors == colors[:3] * 4
+
+
+def test_a_filter_brings_its_matches_into_view_and_the_keys_their_captions(show):
+    page = show(crowd(12), device=SMALL)
+    page.uncheck("#show-callouts")
+    for _ in range(8):
+        page.press("#overlay", "+")
+    assert not {"3", "6", "9", "12"} <= set(texts(page))
+    page.select_option("#class", "lamp")
+    assert set(texts(page)) == {"3", "6", "9", "12"}
+
+    page.select_option("#class", "")
+    page.press("#score", "Tab")
+    for row in range(1, 7):
+        page.keyboard.press("ArrowDown")
+        caption = page.locator("#list .caption").nth(row).bounding_box()
+        assert caption["y"] + caption["height"] <= SMALL["viewport"]["height"]
+    page.keyboard.press("Shift+Tab")
+    assert page.evaluate("document.activeElement.id") == "score"
+    page.keyboard.press("Tab")
+    assert page.inner_text(":focus .number") == "7"
+
+
+def test_the_callout_of_a_selected_object_stays_however_near_it_comes(show):
+    page = show(device=SMALL)
+    page.get_by_text("A red chair.").click()
+    for presses in (6, 8):  # until its lid is off the stage, and until the camera is in its box
+        for _ in range(presses):
+            page.press("#overlay", "+")
+        assert "A red chair." in texts(page)
+    page.evaluate("stage.surface = null")  # which is slow to draw at this size
+    picture(page)
+    assert "A red chair." in texts(page, "picture")
 
 
 def test_the_controls_agree_with_the_page_after_back(show):
@@ -196,6 +249,24 @@ def test_true_boxes_are_named_clear_of_the_numbers(show):
     assert set(texts(page)) == {"2", "table"}
 
 
+def test_true_boxes_have_their_own_names_and_stay_with_the_objects_that_a_word_finds(show):
+    room = two_boxes()
+    others = replace(room.scan.objects, label=np.full(2, CLASSES.index("others")))
+    scan = replace(room.scan, objects=others, object_names={0: "trash can"})
+    page = show(replace(room, scan=scan, objects=[replace(room[0], label="others"), room[1]]), device=SMALL)
+    page.uncheck("#show-callouts")
+    page.check("#show-truth")
+    assert {"trash can", "others"} <= set(texts(page))
+    page.fill("#words", "red")
+    assert set(texts(page)) == {"1", "trash can"}
+
+    page.get_by_text("A red chair.").click()
+    settle(page)
+    stage = page.screenshot(clip=page.locator("#stage").bounding_box(), style="#surface { opacity: 0 }")
+    saturation = np.array(Image.open(BytesIO(stage)).convert("HSV"))[..., 1]
+    assert (saturation > 200).sum() > 500  # the selected "others" is no grey box on a grey scan
+
+
 def test_many_selected_keep_whole_words_and_another_scan_starts_at_its_top(show):
     page = show(crowd(), crowd())
     page.locator("#list button").first.focus()
@@ -214,10 +285,9 @@ def test_many_selected_keep_whole_words_and_another_scan_starts_at_its_top(show)
 def test_the_saved_picture_holds_the_view_and_its_callout(show):
     page = show()
     page.get_by_text("A blue table.").click()
-    with page.expect_download() as download:
-        page.click("#save")
-    assert download.value.suggested_filename == "room.png"
-    pixels = np.array(Image.open(download.value.path()).convert("RGB"), np.int16)
+    on_screen = surface(page)
+    filename, pixels = picture(page)
+    assert filename == "room.png"
     assert pixels.shape[1] > 1800 and texts(page, "picture") == ["2", "2", "table", "0.40", "A blue table."]
 
     def like(color):
@@ -225,8 +295,10 @@ def test_the_saved_picture_holds_the_view_and_its_callout(show):
 
     inked = (pixels < 255).any(2)
     assert inked[:12].any() and inked[-12:].any() and inked[:, :12].any() and inked[:, -12:].any()
-    red, box, letters = lid(pixels, "red"), like(USUAL["table"]), like("#1c2430")
-    assert red.sum() > 5000 and not like(USUAL["chair"]).any()  # the scan, without the other box
+    blue, box, letters = lid(pixels, "blue"), like(USUAL["table"]), like("#1c2430")
+    assert blue.sum() > 5000 and not like(USUAL["chair"]).any()  # the scan, without the other box
+    own_color = np.median(on_screen[lid(on_screen, "blue")], axis=0)
+    assert np.median(pixels[blue], axis=0) == pytest.approx(own_color, abs=2)  # and not tinted by its box
     assert box[:12].any() and box[-len(box) // 2 :].any()  # the callout's edge, and its box
     assert letters[:300].sum() > 2000 and not letters[300:].any()
 

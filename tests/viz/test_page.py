@@ -1,23 +1,24 @@
-from base64 import b64decode
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.viz.samples import page_data, reframed, two_boxes
+from tests.viz.samples import page_data, patch_centers, reframed, two_boxes
 
 from densecap3d import InputError, viz
+from densecap3d.formats.scans import read_scan
 from densecap3d.geometry.frame import CORNERS
 from densecap3d.structures.scan import Scan
 from densecap3d.viz import viewer
 from densecap3d.viz.colors import class_colors, ink_on
-from densecap3d.viz.patches import evenly
+from densecap3d.viz.patches import evenly, make_patches
+from densecap3d.viz.view import View
 
 
 def stored(path, description, **options):
     """A scan as the page holds it, with the centres of its patches."""
     viz.write_page(path, [description], **options)
     (scan,) = page_data(path)
-    return scan, np.frombuffer(b64decode(scan["patches"]), "<i2").reshape(-1, 9)[:, :3] / scan["unit"]
+    return scan, patch_centers(scan)
 
 
 @pytest.mark.parametrize("up", [*np.eye(3), *-np.eye(3), *np.random.default_rng(0).normal(size=(4, 3))])
@@ -56,6 +57,13 @@ def test_true_boxes_are_named_after_their_own_classes_or_not_at_all(tmp_path):
     assert names(classes=list("abcd")) == ["", ""]
 
 
+def test_true_boxes_of_a_raw_scan_have_the_names_in_its_files(real_data, tmp_path):
+    scan = read_scan(real_data / "scannet/scans/scene0000_00")
+    few = replace(scan, xyz=scan.xyz[:100], rgb=None, normals=None)
+    box = stored(tmp_path / "x.html", replace(two_boxes(), scan=few))[0]["truth"][16]
+    assert (box["label"], box["name"]) == ("others", "clock")
+
+
 def test_a_huge_scan_is_thinned_and_opened_below_its_ceiling(tmp_path):
     xyz = np.random.default_rng(0).uniform(0, 6, (2_000_000, 3)).astype(np.float32)
     xyz[:, 2], xyz[::100] = 2.5 * (xyz[:, 2] > 3), np.nan
@@ -69,6 +77,14 @@ def test_thinning_is_more_even_than_chance():
     rows = evenly(floor, 1000)
     ours, chance = (np.histogram2d(*floor[some, :2].T, bins=16)[0].var() for some in (rows, slice(1000)))
     assert len(set(rows)) == 1000 and ours < 0.7 * chance
+
+
+def test_a_wall_with_fillers_for_normals_and_colours_stands_upright_and_is_tinted():
+    xyz = np.random.default_rng(0).uniform(0, [0, 1, 1], (500, 3))
+    wall = Scan("wall", xyz, np.full((500, 3), 128, np.uint8))
+    patches = make_patches(*View.around(wall).cloud(wall, np.arange(500)), np.zeros((500, 3)))
+    assert np.abs([patches.u[:, 0], patches.v[:, 0]]).max() < 1e-6
+    assert np.ptp(patches.rgb[:, 0]) > 50
 
 
 def test_a_floor_keeps_more_points_than_a_room(tmp_path, monkeypatch):

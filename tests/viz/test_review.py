@@ -1,10 +1,12 @@
 import json
+from io import BytesIO
 from itertools import combinations
 
 import numpy as np
 import pytest
-from tests.viz.samples import MARKUP, two_boxes
-from tests.viz.screen import DESKTOP, PHONE, lid, place, surface, texts, written
+from PIL import Image, ImageColor
+from tests.viz.samples import MARKUP, page_data, two_boxes
+from tests.viz.screen import DESKTOP, PHONE, SMALL, drag, lid, picture, place, settle, surface, texts, written
 
 from densecap3d.cli.main import main
 from densecap3d.formats.annotations import read_annotations, references
@@ -39,8 +41,10 @@ FIRST = [
 
 @pytest.fixture
 def show(visit, tmp_path):
-    def show(runs, classes=CLASSES, notes=(), **options):
-        write_review(tmp_path / "x.html", runs, lambda name: two_boxes(name).scan, classes, notes)
+    def show(runs, classes=CLASSES, notes=(), names=None, **options):
+        write_review(
+            tmp_path / "x.html", runs, lambda name: two_boxes(name).scan, classes, notes, names=names
+        )
         return visit(tmp_path / "x.html", **options)
 
     return show
@@ -49,6 +53,13 @@ def show(visit, tmp_path):
 def listed(page, rows="li"):
     places = page.locator(f"#list > {rows} > button .place").all_text_contents()
     return " ".join(text.replace(", object ", "") for text in places)
+
+
+def costs(page):
+    """The summary's table, as the cells of each line by its heading."""
+    rows = page.locator("#costs :is(tbody, tfoot) tr").all_inner_texts()
+    lines = [row.replace("\N{MINUS SIGN}", "-").split("\t") for row in rows]
+    return {heading: [float(cell) for cell in cells if cell] for heading, *cells in lines}
 
 
 def test_the_worst_chair_and_its_references_are_found(rooms, visit, tmp_path, monkeypatch):
@@ -75,9 +86,13 @@ def test_the_worst_chair_and_its_references_are_found(rooms, visit, tmp_path, mo
 
     page = visit(tmp_path / "x.html")
     assert page.inner_text(".selected .kind") == "missed"
-    assert (
-        page.inner_text("#runs .score")
-        == f"CIDEr {json.loads((tmp_path / 's.json').read_text())['cider@0.5']:.2f}"
+    results, table = json.loads((tmp_path / "s.json").read_text()), costs(page)
+    lost = results["lost_cider"]
+    assert table["Score"] == [round(results["cider@0.5"], 2)]
+    assert table["Attainable"] == [round(lost["attainable"], 2)]
+    assert table["missed"] == [1, -round(lost["missed"], 2)]
+    assert table["badly described"][1] + table["found"][1] == pytest.approx(
+        -lost["badly_described"], abs=0.02
     )
     page.select_option("#class", "chair")
     assert page.inner_text("#summary").startswith(f"{len(chairs)} of ")
@@ -94,28 +109,103 @@ def test_the_worst_chair_and_its_references_are_found(rooms, visit, tmp_path, mo
 
 def test_the_keys_step_through_the_objects_and_the_stage_follows(show):
     page = show({"run": FIRST})
-    assert listed(page) == "c0 b1 b0 a1 a0" and "model" not in texts(page)
+    assert listed(page) == "c0 b1 b0 a1 a0" and "run" not in texts(page)
+    filename, pixels = picture(page)
+    assert lid(pixels, "red").sum() > 5000
+    legend = " ".join(texts(page, "picture"))
+    assert (
+        filename == "c-0.png"
+        and "c, object 0: chair run: missed · IoU 0.00 · CIDEr 0.0. No box touches it" in legend
+    )
     for key, chosen, color in ("k", "c0", "red"), ("ArrowDown", "b1", "blue"), ("j", "b0", "red"):
         page.keyboard.press(key)
-        x, y = place(page, "true" if chosen == "c0" else "model").astype(int)
-        assert listed(page, ".selected") == chosen and lid(surface(page), color)[y, x]
+        assert listed(page, ".selected") == chosen and lid(surface(page), color).sum() > 1000
         assert page.inner_text("#references li") == f"A {color} thing."
     assert page.inner_text(".selected .about") == "Box: sofa · objectness 0.90 · CIDEr@0.25 33.0"
     for (_, a, _), (_, b, _) in combinations(written(page), 2):  # the two boxes are the same
         assert a[2] < b[0] or b[2] < a[0] or a[3] + 6 < b[1] or b[3] + 6 < a[1]
-    page.focus("#overlay")
+    assert "A chair." in texts(page)
+
+    home = place(page, "true")
+    drag(page, (100, 400), (200, 400))
+    assert place(page, "true") != pytest.approx(home, abs=5)
+    page.click("#reset")
+    assert place(page, "true") == pytest.approx(home)
+
+
+def test_the_arrows_step_unless_tab_led_to_what_needs_them(show):
+    page = show({"run": FIRST}, device=SMALL)
+    drag(page, (100, 200), (150, 200))
     page.keyboard.press("ArrowDown")
-    assert listed(page, ".selected") == "b0"
-    with page.expect_download() as download:
-        page.click("#save")
-    assert download.value.suggested_filename == "b.png" and "A chair." in texts(page, "picture")
+    assert listed(page, ".selected") == "b1"
+    page.click("#class")
+    page.keyboard.press("Escape")
+    page.keyboard.press("ArrowDown")
+    assert listed(page, ".selected") == "b0" and page.input_value("#class") == ""
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowDown")
+    assert page.input_value("#order") == "Best first"
 
 
-def test_an_object_above_the_cut_is_not_cut_off(show, monkeypatch):
-    monkeypatch.setattr("densecap3d.viz.viewer._cut", lambda *_: 0.2)
-    assert lid(surface(show({"run": [FIRST[1]]})), "blue").sum() > 100
-    monkeypatch.setattr("densecap3d.viz.viewer._cut", lambda *_: 0.75)
-    assert show({"run": [FIRST[1]]}).input_value("#cut") == "0.75"
+def test_the_address_holds_the_object_and_the_filters(show):
+    page = show({"run": FIRST}, device=SMALL)
+
+    def state():
+        return listed(page), listed(page, ".selected"), page.input_value("#class"), page.input_value("#words")
+
+    page.select_option("#class", "chair")
+    page.fill("#words", "thing")
+    page.keyboard.press("ArrowDown")
+    assert state() == (second := ("c0 b0 a0", "b0", "chair", "thing"))
+    page.get_by_text("a, object 0").click()
+    page.reload()
+    assert state() == ("c0 b0 a0", "a0", "chair", "thing")
+    page.go_back()
+    assert state() == second
+    page.evaluate("location.hash = 'scan=a&object=1&class=gone&order=gone'")
+    settle(page)
+    assert state() == ("c0 b1 b0 a1 a0", "a1", "", "")
+
+
+def test_objects_have_their_names_and_are_found_by_them_first(show):
+    rows = [row("a", 0, "found", 0.6, 0.0, "by a trash can"), row("a", 1, "found", 0.9, 90.0, "a bin")]
+    rows += [rows[0]._replace(object_id=10, caption="object 1")]
+    page = show({"run": rows}, names={("a", 1): "trash_can"}, device=SMALL)
+    assert page.locator("#list .label").all_text_contents() == ["chair", "no true box", "trash can"]
+    for words, found in ("trash can", "a1 a0"), ("a, object 1", "a1 a10"):
+        page.fill("#words", words)
+        assert listed(page) == found
+
+
+@pytest.mark.parametrize(
+    ("evidence", "reason"),
+    [
+        ({"predictions": None}, "given no caption"),
+        ({"object_id": 7}, "no true box"),
+        ({"predictions": 0, "iou": None}, "No box was found"),
+        ({"iou": None}, "No box touches it, of the 2"),
+        ({"iou": 0.1, "box_object_id": 0}, "overlaps it too little"),
+        ({"box_object_id": 0}, "went to object 0 (stool)"),
+        ({}, "did not assign"),
+    ],
+)
+def test_a_miss_has_its_reason(tmp_path, evidence, reason):
+    runs = {"run": [FIRST[3]._replace(**evidence)]}
+    write_review(tmp_path / "x.html", runs, lambda _: ROOM, CLASSES, names={("b", 0): "stool"})
+    (shown,) = page_data(tmp_path / "x.html")["scans"][0]["objects"]
+    assert reason in shown["results"][0]["reason"]
+
+
+def test_a_reference_that_was_cut_ends_in_an_ellipsis(tmp_path):
+    prose = {
+        "in front of the": "In front of the…",
+        "red .   by": "Red. By…",
+        "a red chair .": "A red chair.",
+        "a red chair": "A red chair.",
+    }
+    runs = {"run": [FIRST[0]._replace(references=list(prose))]}
+    write_review(tmp_path / "x.html", runs, lambda _: ROOM, CLASSES, cut=4)
+    assert page_data(tmp_path / "x.html")["scans"][0]["objects"][0]["references"] == list(prose.values())
 
 
 def test_filters_by_outcome_class_and_word(show):
@@ -129,11 +219,19 @@ def test_filters_by_outcome_class_and_word(show):
         page.select_option("#kind-0", kind)
         assert listed(page) == objects
     page.select_option("#kind-0", "")
+    assert costs(page)["missed"] == [2, -80] and costs(page)["badly described"] == [1, -36]
+    page.select_option("#class", "table")
+    counted = ["All outcomes", "missed (1)", "badly boxed (0)", "badly described (1)", "found (0)"]
+    assert page.locator("#kind-0 option").all_text_contents() == counted and costs(page)["missed"] == [
+        1,
+        -100,
+    ]
+    page.select_option("#class", "")
     page.locator("#words").press_sequentially("red")
     for within, objects in {"all": "c0 b0 a1 a0", "references": "c0 b0 a0", "captions": "a1 a0"}.items():
         page.select_option("#within", within)
         assert listed(page) == objects
-    assert page.inner_text("#runs .score") == "CIDEr 85.00"
+    assert costs(page)["Score"] == [85]
     page.select_option("#class", "chair")
     assert listed(page) == "a0"
     page.locator("#words").press_sequentially("jk")
@@ -153,9 +251,16 @@ def test_two_runs_are_listed_by_how_they_differ(show, device):
     page = show({"one": FIRST, "two": second}, device=device)
     assert listed(page) == "a0 b1 b0 a1 c0" and page.inner_text("#summary") == "5 objects · 3 differing"
     assert page.locator(".selected .caption").all_inner_texts() == ["A red chair.", "A seat."]
-    assert {"A", "B", "true"} <= set(texts(page))
+    assert {"one", "two", "true"} <= set(texts(page))
+    assert page.locator(".selected .score").last.inner_text().startswith("same box")
+    page.uncheck("#show-callouts")
+    settle(page)
+    pixels = np.array(Image.open(BytesIO(page.locator("#stage").screenshot())).convert("RGB"), int)
+    pixels = pixels[int(place(page, "one")[1]) + 30 :]  # below the names
+    for color in "#1a6fd4", "#c4500a":  # neither run's box is painted over
+        assert (abs(pixels - ImageColor.getrgb(color)).max(-1) < 30).sum() > 100
     assert page.evaluate("document.documentElement.scrollWidth") == device["viewport"]["width"]
-    page.select_option("#order", "B's gains first")
+    page.select_option("#order", "two: gains first")
     assert listed(page) == "b1 a1 b0 c0 a0"
     page.get_by_text("A stool.").click()
     assert listed(page, ".selected") == "b0"
@@ -169,7 +274,7 @@ def test_captions_without_boxes_are_shown_and_markup_stays_text(show):
     page = show({MARKUP: [matched, matched._replace(object_id=7)]}, [MARKUP] * 5, [MARKUP])
     for selector in (
         "title",
-        "#runs .label",
+        "#costs .number",
         "#notes li",
         "#list .label",
         ".place",

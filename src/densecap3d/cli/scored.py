@@ -8,6 +8,7 @@ import numpy as np
 import yaml
 
 from densecap3d.checkpoints.settings import NotImported, arguments
+from densecap3d.formats.annotations import read_annotations
 from densecap3d.formats.evidence import ENDING, evidence_path, read_evidence
 from densecap3d.formats.layout import Layout
 from densecap3d.formats.results import read_results
@@ -45,6 +46,7 @@ class Validation:
         if not self.rows:
             raise InputError(f"{self.evidence}: has no objects")
         self.data, self.classes = self._data(results)
+        self.annotations = results.get("annotations")  # the file of captions that `score` read
 
     def require_same_objects(self, other: "Validation") -> None:
         """Refuse a validation with other objects, true boxes or references."""
@@ -79,7 +81,7 @@ class ScoredScans:
     """The scans of validations of the same objects. A scan that differs from their evidence is refused.
 
     A run's scans come through the cache, and those of `score` are read as it read them. A path that is not
-    None replaces the run's.
+    None replaces the run's. `names` has what the captions' files call the described objects.
     """
 
     def __init__(
@@ -93,10 +95,11 @@ class ScoredScans:
             self._open_cache(run, scans=scans, annotations=annotations, cache=cache)
         elif scans is None:
             raise InputError(f"{runs[0].path} is not a run that names its data: give --scans")
-        elif annotations or cache:
-            raise InputError(f"{runs[0].path} is not a run, so only --scans is read: leave out the rest")
+        elif cache:
+            raise InputError(f"{runs[0].path} is not a run, so it has no cache: leave out --cache")
         else:
             self._open_files(scans)
+            self._read_names(annotations)
 
     def read(self, scene_id: str) -> Scan:
         """One scan with its true boxes."""
@@ -119,6 +122,16 @@ class ScoredScans:
         label_map = layout.read_label_map() if layout.raw else None
         self._read = lambda scene_id: layout.scans[scene_id].read(label_map)
 
+    def _read_names(self, annotations: Path | None) -> None:
+        """Name the objects after `annotations`, or after the file that `score` read if it is still there."""
+        recorded = self.runs[0].annotations
+        if annotations is None and isinstance(recorded, str) and Path(recorded).is_file():
+            annotations = Path(recorded)
+        notes = read_annotations(annotations) if annotations else []
+        self.names = {(note.scene_id, note.object_id): note.object_name for note in notes}
+        if annotations and (missing := self.runs[0].rows.keys() - self.names.keys()):
+            raise InputError(f"{annotations} has no caption of {_name(min(missing))}: give --annotations")
+
     def _open_cache(self, run: Validation, **paths: Path | None) -> None:
         from densecap3d.data.datamodule import ScanDataModule
         from densecap3d.data.shards import FORMAT
@@ -139,6 +152,7 @@ class ScoredScans:
         data.open(Inputs(1, Features(False, False)), ["val"], undescribed=False, seed=0, classes=run.classes)
         self.where = type(data.source).__name__ if data.source else str(data.scans)
         self.classes, self._read = data.classes, data.scan
+        self.names = data.object_names
         for key, row in run.rows.items():
             texts = [one_line(" ".join(tokens)) for tokens in data.references("val").get(key, ())]
             if len(texts) != len(row.references) or not all(map(str.startswith, texts, row.references)):

@@ -66,9 +66,10 @@ def read_raw(folder: Path, name: str, label_map: LabelMap | None, *, normals: bo
     if label_map is None:
         return Scan(name, xyz, rgb, directions, aligned=matrix is not None)
     segments = _read_segments(folder / (name + SEGMENTS), len(xyz))
-    point_object_id, labels = _read_groups(folder / (name + GROUPS), segments, label_map)
+    point_object_id, names = _read_groups(folder / (name + GROUPS), segments, label_map)
+    labels = {object_id: label_map.label[category] for object_id, category in names.items()}
     objects = _enclose(xyz, point_object_id, labels)
-    return Scan(name, xyz, rgb, directions, None, objects, point_object_id, aligned=True)
+    return Scan(name, xyz, rgb, directions, None, objects, point_object_id, aligned=True, object_names=names)
 
 
 def _read_alignment(path: Path) -> np.ndarray | None:
@@ -97,8 +98,8 @@ def _read_segments(path: Path, vertices: int) -> np.ndarray:
     return segments
 
 
-def _read_groups(path: Path, segments: np.ndarray, label_map: LabelMap) -> tuple[np.ndarray, dict[int, int]]:
-    """Each vertex's object id (N,) and each object's class. A later group takes shared segments."""
+def _read_groups(path: Path, segments: np.ndarray, label_map: LabelMap) -> tuple[np.ndarray, dict[int, str]]:
+    """Each vertex's object id (N,) and each object's raw category. A later group takes shared segments."""
     content = read_json(path)
     try:
         groups = [
@@ -110,17 +111,17 @@ def _read_groups(path: Path, segments: np.ndarray, label_map: LabelMap) -> tuple
     check_count(path, len(groups), MAX_OBJECTS, "objects")
     if unknown := sorted({label for _, label, _ in groups} - label_map.label.keys()):
         raise InputError(f"{path}: unknown label {', '.join(map(repr, unknown))}; add it to {LABEL_MAP}")
-    owners, labels = {}, {}
+    owners, names = {}, {}
     for value, label, members in groups:
         object_id = parse_id(value, path, "objectId")
         owners.update(dict.fromkeys(members, object_id))
-        labels[object_id] = label_map.label[label]
+        names[object_id] = label
     used, inverse = np.unique(segments, return_inverse=True)
     if strays := owners.keys() - set(used.tolist()):
         raise InputError(
             f"{path}: segment {min(strays)} is not in {SEGMENTS}; the files do not belong together"
         )
-    return np.array([owners.get(index, -1) for index in used.tolist()], np.int32)[inverse], labels
+    return np.array([owners.get(index, -1) for index in used.tolist()], np.int32)[inverse], names
 
 
 def _enclose(xyz: np.ndarray, point_object_id: np.ndarray, labels: dict[int, int]) -> Objects:

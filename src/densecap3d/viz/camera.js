@@ -7,6 +7,7 @@ const DISTANCE = [0.005, 12];
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const mix = (a, b, share) => (Array.isArray(a) ? a.map((v, i) => mix(v, b[i], share)) : a + (b - a) * share);
+const dot = (a, b) => a.reduce((sum, value, i) => sum + value * b[i], 0);
 
 // The lowest and the highest corner of the box around some points, in any number of dimensions.
 function bounds(points) {
@@ -14,6 +15,7 @@ function bounds(points) {
 }
 
 const diagonal = ([low, high]) => Math.hypot(high[0] - low[0], high[1] - low[1]);
+const inside = (point, [low, high]) => point.every((value, i) => low[i] <= value && value <= high[i]);
 
 // A camera circles `target`, which it shows at `center`, given in shares of the picture. It never changes:
 // each move returns a new one.
@@ -35,6 +37,24 @@ class Camera {
     const [x, y, depth] = this.axes.map(([a, b, c]) => a * (px - ex) + b * (py - ey) + c * (pz - ez));
     const scale = (FOCAL * height) / depth;
     return depth > 0 ? [this.center[0] * width + scale * x, this.center[1] * height - scale * y] : null;
+  }
+
+  // Nothing is drawn that is nearer than this.
+  get near() {
+    return this.distance / 20;
+  }
+
+  // The pixels of a polygon's corners, once the part that is too near or behind the camera is cut off.
+  projectPolygon(corners, size) {
+    const ahead = this.axes[2];
+    const depths = corners.map((corner) => dot(corner, ahead) - dot(this.eye, ahead) - this.near);
+    const kept = [];
+    corners.forEach((corner, i) => {
+      const next = (i + 1) % corners.length;
+      if (depths[i] >= 0) kept.push(corner);
+      if (depths[i] * depths[next] < 0) kept.push(mix(corner, corners[next], depths[i] / (depths[i] - depths[next])));
+    });
+    return kept.map((corner) => this.project(corner, size));
   }
 
   // The rectangle around some positions, as two corners; null if one is behind the camera.
@@ -84,8 +104,11 @@ class Camera {
     return this.with({ center: this.center.map((value, i) => value + clamp(0, least[i], most[i])) });
   }
 
+  // A share of the way to another camera, turning the shorter way round.
   towards(other, share) {
-    return this.with(Object.fromEntries(["target", "distance", "center"].map((key) => [key, mix(this[key], other[key], share)])));
+    const turn = Math.atan2(Math.sin(other.yaw - this.yaw), Math.cos(other.yaw - this.yaw));
+    const mixed = ["target", "pitch", "distance", "center"].map((key) => [key, mix(this[key], other[key], share)]);
+    return this.with({ ...Object.fromEntries(mixed), yaw: this.yaw + share * turn });
   }
 }
 
@@ -132,7 +155,7 @@ function listen(element, { move, point, click }) {
   element.onkeydown = (event) => {
     const arrow = { ArrowLeft: [-0.05, 0], ArrowRight: [0.05, 0], ArrowUp: [0, -0.05], ArrowDown: [0, 0.05] }[event.key];
     const factor = { "+": 1.25, "=": 1.25, "-": 0.8 }[event.key];
-    if (event.ctrlKey || event.metaKey || event.altKey || !(arrow || factor)) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || event.defaultPrevented || !(arrow || factor)) return;
     event.preventDefault();
     move((camera) => (factor ? camera.zoomed(factor) : event.shiftKey ? camera.panned(...arrow) : camera.turned(...arrow)));
   };

@@ -26,7 +26,7 @@ USUAL = {
     "toilet": "#c58af9",
     "bathtub": "#4fd1a5",
     "shower curtain": "#5c6b00",
-    "others": "#64748b",
+    "others": "#d013e0",
 }
 """Classes that keep their colour from one picture to the next."""
 

@@ -10,27 +10,30 @@ const CROWD = 25; // with more boxes in sight, they are drawn lighter and number
 // Rows of a box's corners, anticlockwise as seen from outside.
 const FACES = [[0, 1, 3, 2], [4, 6, 7, 5], [0, 4, 5, 1], [2, 3, 7, 6], [0, 2, 6, 4], [1, 5, 7, 3]];
 
-const inside = (pixel, [low, high]) => pixel.every((value, i) => low[i] <= value && value <= high[i]);
 const overlap = (a, b, gap = 0) => [0, 1].every((i) => a[0][i] < b[1][i] + gap && b[0][i] < a[1][i] + gap);
 
-// The middle of a box's lid, where its number stands.
-function anchorOf({ corners }) {
-  const [low, high] = bounds(corners);
-  return [...mix(low, high, 0.5).slice(0, 2), high[2]];
+// Whether a polygon runs anticlockwise on the screen, where y points down.
+function anticlockwise(pixels) {
+  const areas = pixels.map(([x, y], i) => x * pixels.at(i - 1)[1] - y * pixels.at(i - 1)[0]);
+  return areas.reduce((sum, area) => sum + area, 0) > 0;
 }
 
 // A box on the screen, with paths of its near and its far faces. Nothing if it is out of sight.
+// Its number stands at the `anchor`, the middle of its lid.
 function outline(object, camera, size) {
-  const pixels = object.corners.map((corner) => camera.project(corner, size));
-  if (pixels.includes(null) || !overlap(bounds(pixels), [[0, 0], size])) return [];
+  const faces = FACES.map((rows) => camera.projectPolygon(rows.map((row) => object.corners[row]), size));
+  const pixels = faces.flat();
+  if (!pixels.length || !overlap(bounds(pixels), [[0, 0], size])) return [];
   const front = new Path2D(), back = new Path2D();
-  for (const face of FACES) {
-    const [a, b, c, d] = face.map((row) => pixels[row]);
-    const path = (c[1] - a[1]) * (d[0] - b[0]) > (c[0] - a[0]) * (d[1] - b[1]) ? front : back;
-    path.moveTo(...d);
-    for (const pixel of [a, b, c, d]) path.lineTo(...pixel);
+  for (const face of faces) {
+    const path = anticlockwise(face) ? front : back;
+    face.forEach((pixel, i) => (i ? path.lineTo(...pixel) : path.moveTo(...pixel)));
+    path.closePath();
   }
-  return { object, front, back, span: bounds(pixels), anchor: camera.project(anchorOf(object), size) };
+  const [low, high] = bounds(object.corners);
+  const lid = [...mix(low, high, 0.5).slice(0, 2), high[2]];
+  const summit = pixels.reduce((highest, pixel) => (pixel[1] < highest[1] ? pixel : highest));
+  return { object, front, back, summit, span: bounds(pixels), anchor: camera.project(lid, size) ?? summit };
 }
 
 class Overlay {
@@ -42,22 +45,27 @@ class Overlay {
     const firsts = view.objects.filter((object, i, all) => all.findIndex((o) => o.label === object.label) === i);
     const best = [...new Set([...firsts, ...view.objects])].slice(0, rows * Math.min(columns, 3));
     const called = !view.callouts ? [] : view.selected.size ? [...view.selected].slice(-rows * columns) : best;
-    this.perRow = Math.ceil(called.length / rows);
+    this.perRow = view.selected.size && called.length <= columns ? called.length : Math.ceil(called.length / rows);
     this.width = Math.min((size[0] - GAP) / this.perRow - GAP, CALLOUT_WIDTH[1]);
-    this.lines = new Map(called.map((object) => [object, this.wrap(object.text ?? "")])); // of each callout
+    this.lines = new Map(called.map((object) => [object, this.calloutLines(object)]));
     const tallest = Math.max(...called.map((object) => this.heightOf(object)));
     const [top, bottom] = [0, this.perRow].map((before) => GAP + (called.length > before ? tallest + GAP : 0));
     this.free = [[GAP, top], [size[0] - GAP, size[1] - bottom]]; // what no callout covers
   }
 
-  wrap(text) {
+  calloutLines({ text }) {
+    const lines = this.wrap(text ?? "", this.width - 2 * PADDING);
+    return lines.length > CALLOUT_LINES ? [...lines.slice(0, CALLOUT_LINES - 1), "…"] : lines;
+  }
+
+  wrap(text, width) {
     const lines = [];
     for (const word of text.match(/\S+/g) ?? []) {
       const longer = `${lines.at(-1)} ${word}`;
-      if (lines.length && this.measure(longer, "15px") <= this.width - 2 * PADDING) lines[lines.length - 1] = longer;
+      if (lines.length && this.measure(longer, "15px") <= width) lines[lines.length - 1] = longer;
       else lines.push(word);
     }
-    return lines.length > CALLOUT_LINES ? [...lines.slice(0, CALLOUT_LINES - 1), "…"] : lines;
+    return lines;
   }
 
   heightOf(object) {
@@ -67,28 +75,23 @@ class Overlay {
   draw(camera) {
     const { objects, selected, hovered, truth, print } = this.view;
     const outlines = (boxes) => boxes.flatMap((box) => outline(box, camera, this.size));
-    const chosen = (object) => selected.has(object) || (object === hovered && !print);
-    const bold = ({ object }) => object.bold || this.lines.has(object);
-    const marked = (shape) => chosen(shape.object) || bold(shape);
+    const named = ({ object }) => selected.has(object) || this.lines.has(object);
+    const marked = (shape) => named(shape) || (shape.object === hovered && !print);
     this.shapes = outlines(print && selected.size ? [...selected] : objects);
     const first = this.shapes.filter(marked), rest = this.shapes.filter((shape) => !marked(shape));
     const trueShapes = outlines(truth), crowded = this.shapes.length > CROWD;
 
     for (const { front, object } of rest) {
-      this.stroke(front, object.color, crowded ? 1.1 : 1.8, selected.size ? 0.3 : crowded ? 0.7 : 1, object.dashes);
+      this.stroke(front, object.color, crowded ? 1.1 : 1.8, selected.size ? 0.3 : crowded ? 0.7 : 1);
     }
     for (const { front } of trueShapes) {
       this.stroke(front, "#fff", 1.2, 0.8);
       this.stroke(front, INK, 1.2, 1, [5, 4]);
     }
-    for (const { front, back, object } of first) {
-      if (chosen(object)) this.fill(front, object.color, 0.2);
-      this.stroke(back, object.color, 1.2, 0.6, object.dashes);
-      this.stroke(front, "#fff", 4.5, 0.7);
-      this.stroke(front, object.color, 2.6, 1, object.dashes);
-    }
+    this.strokeBoldly(first);
 
-    this.separate(first.filter(bold));
+    for (const shape of first) if (selected.has(shape.object)) shape.anchor = this.inSight(shape.summit);
+    this.separate(first.filter(named));
     const cards = this.cards(first.filter(({ object, anchor }) => this.lines.has(object) && inside(anchor, [[0, 0], this.size])));
     const numbers = first.map(({ object, anchor }) => {
       const text = object === hovered && !print ? `${object.number} ${object.label}` : object.number;
@@ -105,7 +108,7 @@ class Overlay {
     const large = (shape) => diagonal(shape.span) >= SMALL;
     for (const { object, span, anchor: [x] } of trueShapes.filter(large)) {
       const places = [0.6, 0.8, 1, 0.3, 0].map((share) => [x, mix(...span, share)[1]]);
-      if (object.label && object.label !== "others") claim(names, { color: "#fff", ink: INK }, object.label, places, 1);
+      if (object.name) claim(names, { color: "#fff", ink: INK }, object.name, places, 1);
     }
     for (const { object, anchor } of selected.size || print ? [] : rest.filter(large)) {
       claim(numbers, object, object.number, [anchor], crowded ? 20 : 1);
@@ -128,11 +131,28 @@ class Overlay {
     return (this.marks.find(({ rectangle }) => inside(pixel, rectangle)) ?? boxes[0])?.object ?? null;
   }
 
-  // Move anchors down until no number covers another, as those of boxes around one thing would.
+  // Boxes are never filled, which would tint what they hold. Where they coincide, each shows beside the thinner ones.
+  strokeBoldly(shapes) {
+    const weightOf = ({ object }) => object.weight ?? 2.6;
+    for (const { back, object } of shapes) this.stroke(back, object.color, 1.2, 0.6, object.dashes);
+    for (const shape of shapes) this.stroke(shape.front, "#fff", weightOf(shape) + 2, 0.8);
+    for (const shape of shapes.toSorted((a, b) => weightOf(b) - weightOf(a))) {
+      this.stroke(shape.front, shape.object.color, weightOf(shape), 1, shape.object.dashes);
+    }
+  }
+
+  // The nearest pixel at which a number is on the stage and under no callout.
+  inSight(pixel) {
+    const [low, high] = this.free;
+    return pixel.map((value, i) => clamp(value, low[i] + TAG / 2, high[i] - TAG / 2));
+  }
+
+  // Move anchors aside until no number covers another, as those of boxes around one thing would.
   separate(shapes) {
     const taken = [];
     for (const { object, anchor } of shapes) {
-      while (taken.some((other) => overlap(this.around(anchor, object.number), other))) anchor[1] += TAG / 4;
+      const step = anchor[0] > 0.6 * this.size[0] ? -2 : 2;
+      while (taken.some((other) => overlap(this.around(anchor, object.number), other, 2))) anchor[0] += step;
       taken.push(this.around(anchor, object.number));
     }
   }
@@ -160,8 +180,10 @@ class Overlay {
     this.plate(rectangle, 8, "#fff", object.color);
     const tag = this.around([0, y], object.number), indent = 2 * tag[1][0] + 7;
     this.tag(object, object.number, this.around([left + tag[1][0], y], object.number));
-    this.write(object.label, [left + indent, y], "bold 15px", INK, "left", right - left - indent - this.measure(object.figure, "13px") - 8);
-    this.write(object.figure, [right, y], "13px", SOFT, "right");
+    const room = right - left - indent;
+    this.write(object.label, [left + indent, y], "bold 15px", INK, "left", room);
+    const fits = this.measure(object.label, "bold 15px") + 8 + this.measure(object.figure, "13px") <= room;
+    if (fits) this.write(object.figure, [right, y], "13px", SOFT, "right");
     this.lines.get(object).forEach((line, i) => this.write(line, [left, y + 3 + LINE * (i + 1)], "15px", INK, "left", right - left));
   }
 

@@ -4,23 +4,40 @@ const stage = new Stage({ onpick: pick, onhover: hover });
 const selected = new Set();
 let scan, objects = [], shown = [];
 
+// Of two boxes along the axes.
+function iou(a, b) {
+  const volume = (box) => sidesOf(box).reduce((product, side) => product * Math.max(side, 0), 1);
+  const shared = volume([bounds([a[0], b[0]])[1], bounds([a[1], b[1]])[0]]);
+  return shared && shared / (volume(a) + volume(b) - shared);
+}
+
+// The true box that overlaps an object most, if any does.
+function closestTruth(object) {
+  const overlaps = scan.truth.map((box) => iou(bounds(box.corners), bounds(object.corners)));
+  const most = Math.max(0, ...overlaps);
+  return most ? scan.truth[overlaps.indexOf(most)] : undefined;
+}
+
 function makeObject(found, index) {
   const { label, score, text } = found, number = index + 1, figure = score.toFixed(2);
   const heading = [["number", number], ["label", label], ["score", figure]];
-  const button = element("button", "", ...heading.map(([name, value]) => element("span", name, value)));
+  const button = rowButton(...heading.map(([name, value]) => element("span", name, value)));
   const row = tinted(element("li", "", button, text ? element("p", "caption", text) : ""), found);
-  const object = { ...found, number, figure, row, button };
+  const object = { ...found, number, figure, row, button, truth: closestTruth(found) };
   row.onmousedown = (event) => {
     if (event.shiftKey) event.preventDefault(); // or the text up to here would be marked
   };
   row.onclick = (event) => chooses(event) && select(object, event.shiftKey);
   row.onpointerenter = () => hover(object);
   row.onpointerleave = () => hover(null);
+  button.onfocus = () => makeTabStop(button);
   button.onkeydown = (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (!step) return;
     event.preventDefault();
-    shown[shown.indexOf(object) + step]?.button.focus();
+    const next = shown[shown.indexOf(object) + step];
+    next?.button.focus({ preventScroll: true });
+    next?.row.scrollIntoView({ block: "nearest" });
   };
   return object;
 }
@@ -40,14 +57,16 @@ function openScan(index) {
 
 function filter() {
   const label = byId("class").value, hasWords = wordFilter(), least = byId("score").valueAsNumber;
-  const wanted = (box) => (!label || box.label === label) && hasWords(`${box.label} ${box.text ?? ""}`);
+  const wanted = (box) => (!label || box.label === label) && hasWords([box.label, box.name, box.text].join(" "));
   for (const object of objects) object.row.hidden = !wanted(object) || object.score < least;
   byId("list").scrollTop = 0;
   shown = objects.filter((object) => !object.row.hidden);
   for (const object of selected) if (!shown.includes(object)) selected.delete(object);
   byId("summary").textContent = `${tally(shown.length, objects.length)} · ${scan.points.toLocaleString("en")} points`;
   byId("score-value").value = least.toFixed(2);
-  stage.show({ truth: scan.truth.filter(wanted) });
+  makeTabStop(shown[0]?.button);
+  const underShown = new Set(shown.map((object) => object.truth));
+  stage.show({ truth: scan.truth.filter((box) => wanted(box) || underShown.has(box)) });
   showSelection();
 }
 
@@ -55,18 +74,20 @@ function select(object, add) {
   if (!add) selected.clear();
   if (object && !selected.delete(object)) selected.add(object);
   showSelection();
-  if (selected.has(object)) stage.reveal([...selected]);
+  if (selected.has(object)) stage.reveal();
 }
 
 function showSelection() {
   for (const object of objects) object.button.ariaPressed = object.row.classList.toggle("selected", selected.has(object));
-  stage.show({ objects: shown, selected });
+  stage.show({ objects: shown, selected, chosen: [...selected] });
 }
 
 // A click on the stage.
 function pick(object, add) {
   select(object, add);
-  object?.row.scrollIntoView({ block: "nearest" });
+  if (!object) return;
+  makeTabStop(object.button);
+  object.row.scrollIntoView({ block: "nearest" });
 }
 
 function hover(object) {
@@ -82,7 +103,10 @@ document.addEventListener("copy", (event) => {
   event.clipboardData.setData("text/plain", [...selected].map((object) => object.text ?? object.label).join("\n"));
   event.preventDefault();
 });
-byId("filters").oninput = filter;
+byId("filters").oninput = (event) => {
+  filter();
+  if (event.target !== byId("score") && event.target.value) stage.revealAll();
+};
 byId("picker").append(...DATA.map(({ name }, index) => new Option(name, index)));
 byId("picker").onchange = (event) => openScan(event.target.value);
 byId(DATA.length > 1 ? "name" : "picker").hidden = true;

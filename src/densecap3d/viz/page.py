@@ -10,7 +10,7 @@ from densecap3d.structures.detections import Description
 from densecap3d.structures.errors import InputError
 from densecap3d.viz.colors import class_colors, ink_on
 from densecap3d.viz.view import View
-from densecap3d.viz.viewer import assemble, scene_data, write_html
+from densecap3d.viz.viewer import assemble, scene_data, true_boxes, write_html
 
 
 def write_page(
@@ -48,6 +48,7 @@ def _scan(
     description: Description, colors: dict[str, str], classes: Sequence[str], scans: int
 ) -> dict[str, Any]:
     view = View.of(description)
+    truth = true_boxes(description.scan, view, classes, description.scan.object_names or {})
     objects = [
         {
             "label": found.label,
@@ -62,4 +63,4 @@ def _scan(
     notes = list(description.notes)
     if description.assumed:
         notes.insert(0, f"Assumed: {description.assumed}.")
-    return scene_data(description.scan, view, classes, scans) | {"objects": objects, "notes": notes}
+    return scene_data(description.scan, view, truth, scans) | {"objects": objects, "notes": notes}

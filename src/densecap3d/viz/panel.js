@@ -24,14 +24,29 @@ function fillMenu(menu, all, values, names = [...new Set([menu.value, ...values]
   menu.replaceChildren(new Option(all, ""), ...names.map(option));
 }
 
-// A test of whether a text has words that start with all of those typed, so "red" does not find "covered".
+const PLURALS = [[/s$/, ""], [/es$/, ""], [/ies$/, "y"], [/ves$/, "f"]]; // English endings, and their singulars
+
+// A test of whether a text has all the words that were typed. A word finds those that start with it, and its
+// singular: "red" finds "reddish" and not "covered", and "chairs" finds "chair". A number finds only itself.
 function wordFilter() {
-  const wordsOf = (text) => (text.toLowerCase().match(/[\p{L}\p{M}\p{N}]+/gu) ?? []).map((word) => ` ${word}`);
-  const typed = wordsOf(byId("words").value);
+  const wordsOf = (text) => text.toLowerCase().match(/[\p{L}\p{M}\p{N}_]+/gu) ?? [];
+  const tests = wordsOf(byId("words").value).map((typed) => {
+    if (/^\d+$/.test(typed)) return (word) => word === typed;
+    const singulars = PLURALS.map(([ending, singular]) => typed.replace(ending, singular));
+    return (word) => word.startsWith(typed) || word.includes(`_${typed}`) || singulars.includes(word);
+  });
   return (text) => {
-    const own = typed.length ? wordsOf(text).join("") : "";
-    return typed.every((word) => own.includes(word));
+    const words = tests.length ? wordsOf(text) : [];
+    return tests.every((test) => words.some(test));
   };
+}
+
+// The button of a row. The list is one Tab stop, so Tab passes over it unless `makeTabStop` chose it.
+const rowButton = (...children) => Object.assign(element("button", "", ...children), { tabIndex: -1 });
+
+function makeTabStop(button) {
+  for (const other of byId("list").querySelectorAll("[tabindex='0']")) other.tabIndex = -1;
+  if (button) button.tabIndex = 0;
 }
 
 // Such as "3 of 12 objects".

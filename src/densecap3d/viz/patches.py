@@ -32,7 +32,7 @@ def evenly(xyz: np.ndarray, most: int) -> np.ndarray:
 def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -> Patches:
     """Stretch each of N points towards its neighbours on the same surface, and not over that surface's edge.
 
-    `xyz` is in a `View`'s frame.
+    `xyz` is in a `View`'s frame. A normal that is missing or zero is estimated.
     """
     if len(xyz) <= NEIGHBORS:
         u, v = (np.tile(0.01 * axis, (len(xyz), 1)) for axis in np.eye(3)[:2])
@@ -42,10 +42,11 @@ def make_patches(xyz: np.ndarray, rgb: np.ndarray, normals: np.ndarray | None) -
     places = np.hstack([xyz, min(0.15, 600 / len(xyz)) * looks])
     rows = KDTree(places, 24, balanced_tree=False).query(places, NEIGHBORS + 1, eps=0.5)[1]  # near enough
     offsets = (xyz[rows] - xyz[:, None]).astype(np.float32)
-    if normals is None:
-        spread = offsets - offsets.mean(1, keepdims=True)
-        normals = np.linalg.eigh(spread.mT @ spread)[1][..., 0]
-    normals = _unit(np.where(normals.any(1, keepdims=True), normals, [0, 0, 1]))
+    normals = np.zeros_like(xyz) if normals is None else normals.copy()
+    unknown = ~normals.any(1)
+    spread = offsets[unknown] - offsets[unknown].mean(1, keepdims=True)
+    normals[unknown] = np.linalg.eigh(spread.mT @ spread)[1][..., 0]
+    normals = _unit(normals)
     u = _unit(np.cross(np.where(np.abs(normals[:, 2:]) > 0.8, [0, 1, 0], [0, 0, 1]), normals))
     v = np.cross(normals, u)
 

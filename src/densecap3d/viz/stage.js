@@ -1,19 +1,19 @@
 // The 3D stage with its controls. A page opens a scene on it, says which objects to show, and hears of clicks.
 //
 // An object has 8 `corners`; a `number`, `label`, `figure` and `text` for its callout; a `color`, the `ink` that
-// can be read on that colour, and perhaps `dashes` and `bold`. A true box has `corners` and a `label`.
+// can be read on that colour, and perhaps the `dashes` and `weight` of its line. A true box has `corners` and a `name`.
 
 const byId = (id) => document.getElementById(id);
 const DATA = JSON.parse(byId("data").textContent);
 const PICTURE = 3000; // pixels along the longer side of a saved picture, before it is cropped
-const SURROUNDINGS = 2; // metres to each side of an object that the view flies to
-const NEIGHBORHOOD = 0.8; // metres beyond the boxes that the view faces
 const FLIGHT = matchMedia("(prefers-reduced-motion)").matches ? 0 : 300; // milliseconds
+
+const cornersOf = (objects) => [...objects].flatMap((object) => object.corners);
 
 class Stage {
   camera = new Camera({});
   canvas = byId("overlay");
-  view = { objects: [], selected: new Set(), hovered: null, truth: [] };
+  view = { objects: [], selected: new Set(), hovered: null, truth: [], chosen: [], legend: [] };
 
   // `onpick(object, add)` and `onhover(object)` get null where there is no object.
   constructor({ onpick, onhover } = {}) {
@@ -38,68 +38,81 @@ class Stage {
 
   // Put a scene of `viewer.scene_data` on the stage, framed with the objects that are shown.
   open(scene) {
-    this.scene = scene;
-    this.mesh = triangulate(scene);
-    byId("cut").value = scene.cut;
-    byId("truth-switch").hidden = !scene.truth.length;
+    if (scene !== this.scene) {
+      this.scene = scene;
+      this.mesh = triangulate(scene);
+      byId("cut").value = scene.cut;
+      byId("truth-switch").hidden = !scene.truth.length;
+    }
     this.reset();
   }
 
-  // Change any of `objects` (best first), `selected` (a set of them), `hovered` and `truth`.
+  // Change any of:
+  //   `objects`, best first, with the set of those that are `selected` and the one that is `hovered`;
+  //   `truth`, the true boxes;
+  //   `chosen`, the boxes that nothing may hide;
+  //   `legend` and `filename`, the sentences under a saved picture, and its name if not the scene's.
   show(view) {
     Object.assign(this.view, view);
     this.canvas.classList.toggle("pointing", Boolean(this.view.hovered));
     this.redraw();
   }
 
-  // Bring some objects into view, clear of the callouts and large enough to see. A nudge is tried first.
-  reveal(objects) {
-    const points = objects.flatMap((object) => object.corners), { free } = this.overlay(), from = this.camera;
-    const reach = Math.min(SURROUNDINGS / this.scene.metres, 0.15), [x, y, z] = mix(...bounds(points), 0.5);
-    const around = SQUARE.map(([a, b]) => [x + a * reach, y + b * reach, z]);
-    const to = from.nudged(points, free, this.size) ?? from.framing([...points, ...around], free, this.size);
-    const start = performance.now();
-    const fly = () => {
-      const share = FLIGHT ? Math.min((performance.now() - start) / FLIGHT, 1) : 1;
-      this.look(from.towards(to, share * (2 - share)));
-      if (share < 1) this.flight = requestAnimationFrame(fly);
-    };
-    fly();
-  }
-
-  // Look at all objects that are shown from the middle of the scan, so that no outer wall is in the way.
-  face() {
-    const points = this.view.objects.flatMap((object) => object.corners);
-    if (!points.length) return this.reset();
-    const [low, high] = bounds(points), [x, y, z] = mix(low, high, 0.5), camera = new Camera({ yaw: Math.atan2(-x, y) });
-    if (z > this.top) byId("cut").value = Math.min(high[2] / this.scene.extent[2] + 0.55, 0.95); // and under a ceiling
-    const reach = NEIGHBORHOOD / this.scene.metres;
-    const around = points.flatMap(([x, y, z]) => SQUARE.map(([a, b]) => [x + a * reach, y + b * reach, z]));
-    this.settle(camera.framing(around, this.overlay().free, this.size), this.face);
-  }
-
-  // From above and across the scan's long side, as near as shows all of it but its strays.
+  // Look at the chosen objects, or else at the whole scan. A changed stage is fitted anew until the user moves.
   reset() {
+    this.home = this.sight ? this.closeUp(this.sight.clearestSide(this.mesh, this.top)) : this.overview();
+    this.look(this.home);
+  }
+
+  refit() {
+    if (this.camera === this.home) this.reset();
+    else this.redraw();
+  }
+
+  // Fly to the chosen objects. If they are seen well from here, a nudge may do.
+  reveal() {
+    const side = this.sight.clearestSide(this.mesh, this.top, this.camera);
+    const nudged = side === this.camera && side.nudged(cornersOf(this.view.selected), this.overlay().free, this.size);
+    this.flyTo(nudged || this.closeUp(side));
+  }
+
+  // Fly back to where all objects that are shown are on the stage, unless they are already.
+  revealAll() {
+    const corners = cornersOf(this.view.objects);
+    if (!corners.length) return;
+    const span = this.camera.span(corners, this.size);
+    if (span?.every((pixel) => inside(pixel, this.overlay().free))) return;
+    this.flyTo(this.overview(this.camera));
+  }
+
+  // From the same side as `camera`, the selected boxes and their surroundings, clear of the callouts.
+  closeUp(camera) {
+    const points = [...cornersOf(this.view.selected), ...this.sight.surroundings];
+    return camera.framing(points, this.overlay().free, this.size);
+  }
+
+  // All of the scan but its strays, from the same side as `camera`, or else from above and across its long side.
+  overview(camera) {
     const { extent } = this.scene, { positions } = this.mesh, { free } = this.overlay();
-    const points = this.view.objects.flatMap((object) => object.corners);
-    for (let at = 0; at < positions.length; at += 12 * Math.ceil(positions.length / 36000)) {
+    const points = cornersOf(this.view.objects);
+    const step = PATCH_FLOATS * Math.ceil(positions.length / PATCH_FLOATS / 3000);
+    for (let at = 0; at < positions.length; at += step) {
       const [x, y, z] = extent.map((length, i) => clamp(positions[at + i], -length / 2, length / 2));
       points.push([x, y, Math.min(z, this.top)]);
     }
     const wide = free[1][0] - free[0][0] >= 0.8 * (free[1][1] - free[0][1]);
-    const camera = new Camera({ yaw: (extent[0] >= extent[1]) === wide ? 0.3 : 0.3 + Math.PI / 2 });
-    this.settle(points.length > 1 ? camera.framing(points, free, this.size) : camera, this.reset);
+    camera ??= new Camera({ yaw: (extent[0] >= extent[1]) === wide ? 0.3 : 0.3 + Math.PI / 2 });
+    return points.length > 1 ? camera.framing(points, free, this.size) : camera;
   }
 
-  // Take a view that the method `again` fits to a changed stage, for as long as the user has not moved it.
-  settle(camera, again) {
-    this.home = { camera, again };
-    this.look(camera);
-  }
-
-  refit() {
-    if (this.camera === this.home?.camera) this.home.again.call(this);
-    else this.redraw();
+  flyTo(goal) {
+    const from = this.camera, start = performance.now();
+    const fly = () => {
+      const share = FLIGHT ? Math.min((performance.now() - start) / FLIGHT, 1) : 1;
+      this.look(from.towards(goal, share * (2 - share)));
+      if (share < 1) this.flight = requestAnimationFrame(fly);
+    };
+    fly();
   }
 
   look(camera) {
@@ -119,7 +132,15 @@ class Stage {
 
   get top() {
     const cut = byId("cut").valueAsNumber;
-    return cut < 1 ? (cut - 0.5) * this.scene.extent[2] : 9;
+    return cut < 1 ? (cut - 0.5) * this.scene.extent[2] : SKY;
+  }
+
+  get sight() {
+    return this.view.chosen.length ? new Sight(this.view.chosen, this.scene.metres) : null;
+  }
+
+  get openings() {
+    return this.sight?.openings ?? [];
   }
 
   overlay(context = this.canvas.getContext("2d"), print = false) {
@@ -127,11 +148,13 @@ class Stage {
     return new Overlay(context, this.size, { ...this.view, print, truth, callouts: byId("show-callouts").checked });
   }
 
-  // Size a canvas at `scale` times the stage, draw the surface to match, and return the canvas's context.
-  prepare(canvas, scale) {
-    const pixels = this.size.map((length) => Math.round(length * scale)), context = canvas.getContext("2d");
-    this.surface?.draw(this.mesh, this.camera, this.top, pixels);
-    resize(canvas, pixels);
+  // Draw the surface at `scale` times the stage's size, and return the context of `canvas`, sized to match and
+  // with a `footer` of so many pixels.
+  prepare(canvas, scale, footer = 0) {
+    const [width, height] = this.size.map((length) => Math.round(length * scale));
+    const context = canvas.getContext("2d");
+    this.surface?.draw(this.mesh, this.camera, this.top, this.openings, [width, height]);
+    resize(canvas, [width, height + Math.round(footer * scale)]);
     context.setTransform(scale, 0, 0, scale, 0, 0);
     context.clearRect(0, 0, ...this.size.map((length) => length + 1));
     return context;
@@ -149,14 +172,20 @@ class Stage {
     });
   }
 
-  // Download the view as a PNG on white, without margins.
+  // Download the view and its legend as a PNG on white, without margins.
   save() {
-    const context = this.prepare(document.createElement("canvas"), PICTURE / Math.max(...this.size));
-    context.fillStyle = "#fff";
-    context.fillRect(0, 0, PICTURE, PICTURE);
-    context.drawImage(byId("surface"), 0, 0, ...this.size);
-    this.overlay(context, true).draw(this.camera);
-    const download = `${this.scene.name}.png`;
+    const [width, height] = this.size;
+    const legend = this.view.legend.flatMap((sentence) => this.overlay().wrap(sentence, width - 2 * GAP));
+    const footer = legend.length && LINE * (legend.length + 1);
+    const context = this.prepare(document.createElement("canvas"), PICTURE / Math.max(width, height), footer);
+    const overlay = this.overlay(context, true);
+    const whiten = (top, length) => Object.assign(context, { fillStyle: "#fff", globalAlpha: 1 }).fillRect(0, top, width + 1, length + 1);
+    whiten(0, height);
+    context.drawImage(byId("surface"), 0, 0, width, height);
+    overlay.draw(this.camera);
+    whiten(height, footer);
+    legend.forEach((line, i) => overlay.write(line, [GAP, height + LINE * (i + 1)], "15px", INK, "left", width - 2 * GAP));
+    const download = `${this.view.filename ?? this.scene.name}.png`;
     cropped(context).toBlob((blob) => {
       Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download }).click();
     });

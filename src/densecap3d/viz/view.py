@@ -52,9 +52,9 @@ class View:
         return self.place(np.array(corners).reshape(-1, 8, 3))
 
     def cloud(self, scan: Scan, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Positions and colours of some points. A scan without colour is tinted by height."""
+        """Positions and colours of some points. A scan with no colour, or one grey, is tinted by height."""
         xyz = self.place(scan.xyz[rows])
-        if scan.rgb is not None:
+        if scan.rgb is not None and (scan.rgb != scan.rgb[:1, :1]).any():
             return xyz, scan.rgb[rows]
         height = (xyz[:, 2:] / (self.extent[2] or 1.0) + 0.5).clip(0, 1)
         return xyz, FLOOR_COLOR + height * (TOP_COLOR - FLOOR_COLOR)

@@ -6,7 +6,7 @@ panel out of the parts in `panel.css` and `panel.js`, and the script drives the 
 
 import json
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -19,8 +19,8 @@ from densecap3d.structures.scan import Scan
 from densecap3d.viz.patches import Patches, evenly, make_patches
 from densecap3d.viz.view import View, thin
 
-SCRIPTS = ("camera.js", "surface.js", "overlay.js", "stage.js", "panel.js")
-PAGE_POINTS = 1_500_000  # shared among a page's scans; 28 bytes each
+SCRIPTS = ("camera.js", "sight.js", "surface.js", "overlay.js", "stage.js", "panel.js")
+PAGE_POINTS = 1_500_000  # shared among a page's scans; 20 bytes each
 ROOM_POINTS, FLOOR_POINTS = 90_000, 400_000  # the most for one scan, which grows with its area
 DENSITY = 1000  # points per square metre of floor
 UNIT = 16_000  # positions are stored as int16, in this many steps to the scan's diagonal
@@ -47,24 +47,19 @@ def write_html(path: Path | str, page: str) -> None:
         scratch.write_text(page, encoding="utf-8")
 
 
-def scene_data(scan: Scan, view: View, classes: Sequence[str], scans: int = 1) -> dict[str, Any]:
-    """A scan's surface and true boxes in the frame of `view`, for a page with that many `scans`.
-
-    The true boxes are named after `classes`, unless their labels show that they belong to other classes.
-    """
+def scene_data(scan: Scan, view: View, truth: list[dict[str, Any]], scans: int = 1) -> dict[str, Any]:
+    """A scan's surface in the frame of `view` and its `true_boxes`, for a page with that many `scans`."""
     area = view.extent[:2].prod() * view.metres**2
     most = min(int(np.clip(DENSITY * area, ROOM_POINTS, FLOOR_POINTS)), PAGE_POINTS // scans)
     rows = thin(scan, 4 * most)
     rows = rows[evenly(view.place(scan.xyz[rows]), most)]
     normals = None if scan.normals is None else np.nan_to_num(scan.normals[rows]) @ view.axes.T
     patches = make_patches(*view.cloud(scan, rows), normals)
-    truth = []
-    if (true := scan.objects) is not None:
-        names = np.take(classes, true.label) if (true.label < len(classes)).all() else [""] * len(true)
-        boxes = zip(
-            true.object_id, names, view.corners(true.center, true.size).round(5).tolist(), strict=True
-        )
-        truth = [{"id": int(number), "label": name, "corners": corners} for number, name, corners in boxes]
+    sides = np.hstack([patches.u, patches.v])  # (N, 6)
+    longest = float(np.abs(sides).max(initial=1 / UNIT))
+    roots = np.sign(sides) * np.sqrt(
+        np.abs(sides) / longest
+    )  # so that a byte is exact enough for short sides
     return {
         "name": scan.name,
         "points": len(scan.xyz),
@@ -72,10 +67,30 @@ def scene_data(scan: Scan, view: View, classes: Sequence[str], scans: int = 1) -
         "metres": view.metres,
         "unit": UNIT,
         "cut": _cut(patches, view.extent[2]),
-        "patches": _packed((np.hstack(patches[:3]).clip(-2, 2) * UNIT).round(), "<i2"),
+        "centers": _packed((patches.center.clip(-2, 2) * UNIT).round(), "<i2"),
+        "sides": _packed((127 * roots).round(), "i1"),
+        "longestSide": longest,
         "rgb": _packed(patches.rgb, "u1"),
         "truth": truth,
     }
+
+
+def true_boxes(
+    scan: Scan, view: View, classes: Sequence[str], names: Mapping[int, str]
+) -> list[dict[str, Any]]:
+    """Each true box's `id`, `label`, `name`, and `corners` in the frame of `view`.
+
+    A label is one of `classes`, or empty if the scan's labels show that they belong to other classes. A name
+    comes from `names`, by object id, or is the label.
+    """
+    if (true := scan.objects) is None:
+        return []
+    labels = np.take(classes, true.label) if (true.label < len(classes)).all() else [""] * len(true)
+    all_corners = view.corners(true.center, true.size).round(5).tolist()
+    return [
+        {"id": object_id, "label": label, "name": names.get(object_id) or label, "corners": corners}
+        for object_id, label, corners in zip(true.object_id.tolist(), labels, all_corners, strict=True)
+    ]
 
 
 def _cut(patches: Patches, height: float) -> float:
