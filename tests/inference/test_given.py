@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.geometry.rooms import CENTERS, furnished_room
 from tests.inference.detectors import read_room
 from tests.tiny import fit_args, refused, results, run, tiny_module
 
@@ -17,6 +18,7 @@ from densecap3d.formats.labels import read_labels
 from densecap3d.geometry.frame import Frame
 from densecap3d.inference.model import Model
 from densecap3d.structures.classes import CLASSES
+from densecap3d.structures.scan import Scan
 from densecap3d.text.vocabulary import Vocabulary
 from densecap3d.training.weights import in_memory
 
@@ -91,6 +93,18 @@ def test_a_persons_boxes_reach_the_captioner_in_its_frame_and_come_back_as_they_
     center[1] += 50_000
     write_boxes(path, labels, center, size, up="y", scale=0.001)
     with pytest.raises(densecap3d.InputError, match=r"object 1 \(couch\) lies outside the scan"):
+        model.describe(scan, boxes=path)
+
+
+def test_boxes_that_stand_on_another_axis_than_the_one_found_are_refused(tmp_path, monkeypatch):
+    y_up, model = Frame("y"), Model(captioner("boxes").predictor)
+    xyz = y_up.to_file(furnished_room().xyz)
+    scan = Scan("room", xyz, np.zeros(xyz.shape, np.uint8))
+    size = y_up.size_to_file(np.c_[[[0.5, 0.5]] * 7, 2 * CENTERS[:, 2]])
+    path = write_boxes(tmp_path / "a.json", ["chair"] * 7, y_up.to_file(CENTERS), size)
+    assert model.describe(scan, boxes=path).up.tolist() == [0, 1, 0]
+    monkeypatch.setattr("densecap3d.inference.preparation.find_pose", lambda *_: Frame("z"))
+    with pytest.raises(densecap3d.InputError, match="seems to have z up, and its boxes y"):
         model.describe(scan, boxes=path)
 
 

@@ -24,6 +24,9 @@ MAX_TILT = 20
 """Degrees by which the floor may slope under boxes that lie along the file's axes. ScanNet's reach 15."""
 CLEAR_LEAD = 0.15
 """By what share of the boxes more must stand on one side of a scan than on another, to show the floor."""
+TELLING_BOXES = 5
+"""From how many boxes on they may contradict a pose with no other witness."""
+NAME_UP = 'Name the axis that points up, as in "up": "y"'
 POINTS = 100_000
 """How many points are enough to measure a scan."""
 
@@ -70,6 +73,17 @@ def axis_of_boxes(labels: Labels, found: Frame) -> np.ndarray:
     return AXES[found.up]
 
 
+def check_boxes_stand(scan: Scan, labels: Labels, found: Frame) -> None:
+    """Refuse a pose that was found for a scan on its own, if its boxes stand on another usual axis."""
+    if len(labels.objects) < TELLING_BOXES:
+        return
+    for rival in ("z", "y"):
+        if _stand_rather_on(scan, labels, rival, found.up):
+            raise InputError(
+                f"{labels.path}: the scan seems to have {found.up} up, and its boxes {rival}. {NAME_UP}"
+            )
+
+
 def check_frame(labels: Labels, scan: Scan, scan_path: Path | None) -> None:
     """Refuse boxes whose file says that they are in another frame than this scan."""
     frame = "scannet-aligned" if scan.aligned else "file"
@@ -87,27 +101,31 @@ def check_frame(labels: Labels, scan: Scan, scan_path: Path | None) -> None:
 
 def _checked_up(scan: Scan, labels: Labels, seen: Frame | None, usual: str | None) -> np.ndarray:
     """The usual axis, unless the scan's shape and its boxes both speak for another."""
-    advice = 'Name the axis that points up, as in "up": "y"'
     if usual is None:
         usual = seen.up if seen else None
     if usual is None:
-        raise InputError(f"{labels.path}: cannot tell which way is up in its scan. {advice}")
+        raise InputError(f"{labels.path}: cannot tell which way is up in its scan. {NAME_UP}")
     if seen is None:
         return AXES[usual]
     if seen.up == usual:
         return axis_of_boxes(labels, seen)
-    if _share_standing(scan, labels, seen.up) > _share_standing(scan, labels, usual) + CLEAR_LEAD:
+    if _stand_rather_on(scan, labels, seen.up, usual):
         raise InputError(
             f"{labels.path}: its scan seems to have {seen.up} up, where {usual} is usual for its folder or "
-            f"format. {advice}"
+            f"format. {NAME_UP}"
         )
     return AXES[usual]
 
 
-def _share_standing(scan: Scan, labels: Labels, axis: str) -> float:
-    """The share of the boxes that would stand on the floor if this axis were up. Thin ones count for less."""
-    up = AXES[axis]
+def _stand_rather_on(scan: Scan, labels: Labels, axis: str, other: str) -> bool:
+    """Whether clearly more boxes stand on the floor with `axis` up than with `other`."""
     corners = bounds(_measured(scan))
+    return _share_standing(corners, labels, axis) > _share_standing(corners, labels, other) + CLEAR_LEAD
+
+
+def _share_standing(corners: np.ndarray, labels: Labels, axis: str) -> float:
+    """The share of the boxes on the floor of a scan with these (2, 3) corners. Thin ones count for less."""
+    up = AXES[axis]
     floor = (corners @ up).min()
     tolerance = 0.03 * np.ptp(corners, axis=0).max()
     standing = total = 0.0

@@ -29,7 +29,7 @@ DescriptionT = TypeVar("DescriptionT", bound=Description)
 
 CONTEXT = 1.5
 """Metres beyond a part's core in which boxes are still shown to the captioner, as its objects' neighbours."""
-NEAR_IOU = 0.1
+NEAR_IOU = 0.25
 """The IoU from which a network's own proposal is about the same object as a given box."""
 
 

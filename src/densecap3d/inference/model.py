@@ -12,6 +12,7 @@ from torch import Tensor
 
 from densecap3d.checkpoints.published import open_weights
 from densecap3d.checkpoints.rebuild import rebuild
+from densecap3d.data.poses import check_boxes_stand
 from densecap3d.formats.scans import read_scan
 from densecap3d.geometry.pose import Scale
 from densecap3d.inference.given import read_boxes, stated_pose, with_captions, with_drawn_objects
@@ -126,6 +127,8 @@ class Model:
         labels = read_boxes(boxes, scan, source)
         up, scale = stated_pose(labels, up, scale)
         prepared = self.prepare(scan, up=up, scale=scale, seed=seed)
+        if up is None and not scan.aligned:
+            check_boxes_stand(scan, labels, prepared.frame)
         drawn = with_drawn_objects(self.description(prepared), labels, prepared)
         with self.running():
             return with_captions(drawn, self.module, prepared, beam_size, decoding)
