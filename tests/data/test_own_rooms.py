@@ -15,7 +15,7 @@ from tests.inference.detectors import save_detector
 
 from densecap3d.cli.main import main
 from densecap3d.data.folder import PlainFolder
-from densecap3d.data.poses import check_frame, labelled_pose, pose_by_shape
+from densecap3d.data.poses import check_frame, labelled_pose
 from densecap3d.data.report import Problems
 from densecap3d.data.summary import print_classes
 from densecap3d.formats.labelcloud_export import write_labelcloud
@@ -108,16 +108,15 @@ def test_a_tilted_scan_is_told_its_up(tmp_path):
 
 
 def test_real_rooms_with_y_up_are_read_upright(real_data, tmp_path):
-    scans = [read_scan(path) for path in sorted(real_data.glob("rooms/*_aligned_vert.npy"))[:4]]
-    for scan in scans:
-        frame = Frame("y")
+    for path in sorted(real_data.glob("rooms/*_aligned_vert.npy"))[:4]:
+        scan, frame = read_scan(path), Frame("y")
         boxes = zip(frame.to_file(scan.objects.center), frame.size_to_file(scan.objects.size), strict=True)
         objects = [{"label": "a", "center": center.tolist(), "size": size.tolist()} for center, size in boxes]
-        (tmp_path / "a.json").write_text(json.dumps({"objects": objects}))
-        turned = Scan(scan.name, frame.to_file(scan.xyz))
-        up, scale = labelled_pose(turned, read_labels(tmp_path / "a.json"), lambda: "y")
-        assert (up.tolist(), scale) == ([0, 1, 0], 1)
-    assert pose_by_shape(turned).up == "y"
+        (tmp_path / f"{scan.name}.json").write_text(json.dumps({"objects": objects}))
+        np.save(tmp_path / f"{scan.name}.npy", frame.to_file(scan.xyz))
+    (tmp_path / "train.txt").write_text("\n".join(path.stem for path in tmp_path.glob("*.npy")))
+    (tmp_path / "val.txt").write_text("")
+    np.testing.assert_allclose(read(tmp_path, scan.name).objects.size, scan.objects.size, atol=1e-6)
 
 
 def test_sound_labels_get_no_warning_and_their_classes_are_counted(tmp_path, caplog, capsys):
@@ -166,6 +165,7 @@ def test_a_copy_that_was_saved_anew_is_known_by_its_boxes(tmp_path, caplog):
     ("change", "cause"),
     [
         (first(center=[40, 0, 0.4]), "b: object 0 (table) lies outside the scan, 36.8 m"),
+        (first(label="\uff43hair"), "is also spelt"),
         (first(size=[1400, 900, 750]), "b: object 0 (table) is 1,400 m long"),
         (lambda file: file.update(frame="scannet-aligned"), "in the frame 'scannet-aligned'"),
         (lambda file: file.update(segGroups=file.pop("objects")), "another tool's layout:"),
@@ -239,7 +239,9 @@ def exported(folder, frame):
     ]
     xyz = frame.to_file(room().xyz)
     scan = Scan("a", xyz, colors(xyz), np.tile(frame.axes[2], (len(xyz), 1)))
-    write_labelcloud(folder, Description(scan, objects, frame.axes[2], frame.scale, frame.axes), ["sofa"])
+    write_labelcloud(
+        folder, folder / "a.npy", Description(scan, objects, frame.axes[2], frame.scale, frame.axes), ["sofa"]
+    )
     (folder / "train.txt").write_text("a")
     (folder / "val.txt").write_text("")
     return scan
@@ -311,3 +313,8 @@ def test_describe_adds_to_labelclouds_folder_and_replaces_nothing(tmp_path, monk
     classes = json.loads((tmp_path / "lc/labels/_classes.json").read_text())["classes"]
     assert classes[0] == mine and [one["id"] for one in classes] == list(range(40, 59))
     assert read_labels(tmp_path / "lc/labels/b.json").objects
+
+    (tmp_path / "a.npy").rename(tmp_path / "lc/pointclouds/c.npy")  # a scan that is in the folder already
+    main([*command, "lc/pointclouds/c.npy"])
+    assert json.loads((tmp_path / "lc/labels/c.json").read_text())["filename"] == "c.npy"
+    assert not (tmp_path / "lc/pointclouds/c.ply").exists()

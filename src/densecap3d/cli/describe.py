@@ -56,7 +56,7 @@ def run(command: str, args: list[str]) -> None:
         try:
             one = model.describe(_with_features(path, options) if multiview else path, **settings)
             if options.format:
-                write_labelcloud(options.out, one, model.classes)
+                write_labelcloud(options.out, path, one, model.classes)
         except (InputError, OSError) as error:
             named = str(error) if str(path) in str(error) else f"{path}: {error}"
             print(f"densecap3d {command}: error: {printable(named)}", file=sys.stderr)

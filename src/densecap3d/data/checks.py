@@ -34,7 +34,7 @@ def check_boxes(
     longest = size.max(1)
     if longest.max() > 2 * extent:
         raise InputError(
-            f"{scan_name}: {names[longest.argmax()]} is {longest.max():,.4g} m long, in a scan of "
+            f"{scan_name}: {names[int(longest.argmax())]} is {longest.max():,.4g} m long, in a scan of "
             f"{extent:,.3g} m. {advice}, in size as in center"
         )
 
@@ -44,7 +44,7 @@ def check_boxes(
         raise InputError(f"{scan_name}: {empty} of the {len(names)} boxes hold no point. {advice}")
     if gaps.max() > FAR:
         raise InputError(
-            f"{scan_name}: {names[gaps.argmax()]} lies outside the scan, {gaps.max():,.3g} m from its "
+            f"{scan_name}: {names[int(gaps.argmax())]} lies outside the scan, {gaps.max():,.3g} m from its "
             f"nearest point. {advice}"
         )
 

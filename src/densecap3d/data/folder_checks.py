@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from hashlib import file_digest
 from pathlib import Path
+from unicodedata import normalize
 
 from xxhash import xxh3_128
 
@@ -15,11 +16,11 @@ Split = Mapping[str, Labels]
 
 
 def check_spellings(files: Iterable[Labels]) -> Iterator[str]:
-    """A message for each two labels that differ only in case."""
+    """A message for each two labels that differ only in case, or in the width of their letters."""
     where = _first_files(files)
     spellings: dict[str, str] = {}
     for label in sorted(where):
-        other = spellings.setdefault(label.casefold(), label)
+        other = spellings.setdefault(normalize("NFKC", label).casefold(), label)
         if other != label:
             yield f"{where[other]}: the label {other!r} is also spelt {label!r}; choose one"
 

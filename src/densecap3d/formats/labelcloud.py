@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from densecap3d.formats.limits import MAX_OBJECTS, check_count
 from densecap3d.formats.objects import LabelledObject, known_fields, numbers, parse_object
 from densecap3d.formats.textfiles import read_json
-from densecap3d.ops.boxes import box_iou
 from densecap3d.structures.errors import InputError
 
 CLOUDS, LABELS, CAPTIONS = "pointclouds", "labels", "captions"
@@ -42,7 +40,7 @@ def wrote(content: Any) -> bool:
     if not content["objects"]:
         return "filename" in content
     first = content["objects"][0]
-    return isinstance(first, dict) and "name" in first and ("centroid" in first or "vertices" in first)
+    return isinstance(first, dict) and "label" not in first and ("centroid" in first or "vertices" in first)
 
 
 def captions_path(path: Path) -> Path | None:
@@ -139,6 +137,10 @@ def _turned(box: LabelledObject, turns: float) -> LabelledObject:
 
 def _likeness(boxes: Sequence[LabelledObject], earlier: Sequence[LabelledObject]) -> np.ndarray:
     """(earlier, boxes) the IoU of each pair that may be one object, and 0 for the others."""
+    import torch  # slow to import, and no other label file needs it
+
+    from densecap3d.ops.boxes import box_iou
+
     unturned = [_turned(one, (one.yaw or 0.0) / math.tau) for one in earlier]
     center = torch.tensor(np.reshape([box.center for box in boxes], (-1, 3)))
     size = torch.tensor(np.reshape([box.size for box in boxes], (-1, 3))).clamp(min=1e-3)

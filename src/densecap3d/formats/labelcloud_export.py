@@ -27,18 +27,19 @@ FAR = 1000
 """Metres from the origin beyond which a scan is moved there, as single precision would blur it."""
 
 
-def write_labelcloud(folder: Path, description: Description, classes: Iterable[str]) -> None:
-    """Add a scan and its boxes to the folder. No label file is ever replaced.
+def write_labelcloud(folder: Path, source: Path, description: Description, classes: Iterable[str]) -> None:
+    """Add the scan that was read from `source`, and its boxes, to the folder. No file of a scan is replaced.
 
     labelCloud turns boxes about z and moves them in steps of 0.03, so its copy of the scan is level, with z
     up and in metres. A scan that is so already keeps its frame.
     """
     scan = description.scan
-    cloud_path = folder / CLOUDS / f"{scan.name}.ply"
+    in_place = source.parent.resolve() == (folder / CLOUDS).resolve()
+    cloud_path = source if in_place else folder / CLOUDS / f"{scan.name}.ply"
     label_path = folder / LABELS / f"{scan.name}.json"
     captions_path = folder / CAPTIONS / f"{scan.name}.json"
     for path in (label_path, captions_path, cloud_path):
-        if path.exists():
+        if path.exists() and not (in_place and path == source):
             raise InputError(f"{path}: exists, and may hold corrections. Remove it, or choose another --out")
 
     rows = usable_rows(scan.xyz, math.inf)
@@ -47,6 +48,8 @@ def write_labelcloud(folder: Path, description: Description, classes: Iterable[s
     if np.abs(middle).max() > FAR:
         frame = replace(frame, origin=frame.to_file(middle))
     unmoved = np.allclose(frame.axes * frame.scale, np.eye(3)) and not frame.origin.any()
+    if in_place and not unmoved:
+        raise InputError(f"{source}: labelCloud needs a level copy of it in metres, so choose another --out")
     objects = [_in_frame(found, frame) for found in description]
 
     labels = {
@@ -63,8 +66,9 @@ def write_labelcloud(folder: Path, description: Description, classes: Iterable[s
     }
     classes_path = folder / LABELS / CLASSES_FILE
     settings = _with_classes(classes_path, [*classes, *(found.label for found in objects)])
-    with atomic_path(cloud_path) as scratch:
-        scratch.write_bytes(_ply(scan, rows, frame))
+    if not in_place:
+        with atomic_path(cloud_path) as scratch:
+            scratch.write_bytes(_ply(scan, rows, frame))
     for path, content in ((classes_path, settings), (captions_path, captions), (label_path, labels)):
         with atomic_path(path) as scratch:
             # labelCloud's files stay ASCII, so that they read alike under any system's encoding.
@@ -90,7 +94,7 @@ def _box(found: DescribedObject) -> dict[str, Any]:
 
 def _with_classes(path: Path, names: Iterable[str]) -> dict[str, Any]:
     """labelCloud's settings, as the folder has them or new, with a class for each name."""
-    new = {"classes": [], "default": 0, "type": "object_detection", "format": DEGREES}
+    new: Any = {"classes": [], "default": 0, "type": "object_detection", "format": DEGREES}
     settings = read_json(path) if path.exists() else new
     try:
         known = {one["name"] for one in settings["classes"]}
