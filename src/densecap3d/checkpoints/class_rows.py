@@ -10,6 +10,7 @@ from densecap3d.models.detr import DetrDetector
 from densecap3d.models.fitting import BoxFitter
 from densecap3d.models.surroundings import PLACE_CHANNELS, ObjectTokens
 from densecap3d.models.votenet import VoteNet
+from densecap3d.structures.names import composed
 
 
 class ClassLayout(NamedTuple):
@@ -71,6 +72,7 @@ def take_class_rows(
         for layer, layout in layers.items()
     }
     state, tensors, untrained = network.state_dict(), {}, []
+    old, new = list(map(composed, old)), list(map(composed, new))
     shared = [name for name in new if name in old]
     for name in [name for name in axes if name in saved]:
         tensors[name] = state[name].to("cpu", copy=True)

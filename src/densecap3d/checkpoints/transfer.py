@@ -13,6 +13,7 @@ from densecap3d.checkpoints.settings import from_plain, to_plain
 from densecap3d.models.network import Architecture
 from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
+from densecap3d.structures.names import composed
 from densecap3d.text.vocabulary import UNK
 
 NOT_OF_THE_NETWORK = (
@@ -139,7 +140,7 @@ def transfer(
 
     new = [name for prefix in parts if (name := prefix.removeprefix("network.")) not in taken]
     if new_classes:
-        count = len(set(own.classes) - set(checkpoint.info.classes))
+        count = len({*map(composed, own.classes)} - {*map(composed, checkpoint.info.classes)})
         new.append(
             f"{count} of {len(own.classes)} classes" if count else "your layers that depend on the classes"
         )

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -38,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+
+    def one_line(message: Warning | str, *_: object, **__: object) -> str:
+        return f"densecap3d {command}: warning: {printable(message)}\n"
+
+    usual_format, warnings.formatwarning = warnings.formatwarning, one_line
     try:
         with stopping_at_once():
             import_module(f"densecap3d.cli.{COMMANDS[command][0]}").run(command, list(argv[1:]))
@@ -47,3 +53,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(128 + signal.SIGINT, f"densecap3d {command}: stopped by SIGINT\n")
     except (InputError, OSError) as error:
         parser.exit(2, f"densecap3d {command}: error: {printable(error)}\n")
+    finally:
+        warnings.formatwarning = usual_format

@@ -21,6 +21,7 @@ from densecap3d.cli.configs import Config, expand, options, read_config
 from densecap3d.cli.imports import import_modules
 from densecap3d.cli.saved import SECTIONS, saved_config
 from densecap3d.data.datamodule import ScanDataModule
+from densecap3d.data.summary import print_classes
 from densecap3d.structures.dotted import flatten
 from densecap3d.structures.errors import InputError
 from densecap3d.training import CaptioningModule
@@ -187,6 +188,7 @@ def run(command: str, args: list[str]) -> None:
     if command == "prepare":
         initial_weights(model)
         open_training_data(model, data, [phase.reads_captions for phase in trainer.schedule.active.values()])
+        print_classes(data)
         rank_zero_info(f"The data is sound, and its cache is ready in {data.cache}")
         return
     quiet = {"fit": {}, "predict": {"return_predictions": False}}.get(command, {"verbose": False})
