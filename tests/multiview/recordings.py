@@ -24,10 +24,10 @@ def wall_points(count=3000, seed=0):
 
 
 def pose(degrees):
-    """A camera off the room's middle, that looks a little down."""
+    """A camera off the room's middle, that looks a little down. It walks as it turns."""
     matrix = np.eye(4)
     matrix[:3, :3] = Rotation.from_euler("xz", (-100, degrees), degrees=True).as_matrix()
-    matrix[:3, 3] = 1.5, 1.2, 1.3
+    matrix[:3, 3] = 1.5 + degrees / 300, 1.2, 1.3
     return matrix.round(6)
 
 

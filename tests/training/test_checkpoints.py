@@ -11,6 +11,7 @@ from tests.tiny import data_args, fit_args, refused, results, run, tiny_module, 
 
 import densecap3d
 from densecap3d.checkpoints.format import KEY, Checkpoint
+from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.text.vocabulary import Vocabulary
 from densecap3d.training.saving import AtomicCheckpointIO
@@ -127,13 +128,17 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(content, tmp_path, monkeyp
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("model", ["bica", "spacap3d"])
-def test_a_stored_checkpoint_of_format_1_describes_and_resumes(model, rooms, tmp_path):
-    """Later releases must open these files, which stopped within the MLE phase. Never write them again."""
-    path, expected = (
-        SAMPLES / f"{model}-v1.ckpt",
-        json.loads((SAMPLES / "outputs-v1.json").read_text())[model],
-    )
+@pytest.mark.parametrize(("model", "version"), [("bica", 1), ("spacap3d", 1), ("bica-fast", 2)])
+def test_a_stored_checkpoint_describes_and_resumes(model, version, rooms, tmp_path, monkeypatch):
+    """Later releases must open these files, which stopped within the MLE phase. Never write them again.
+
+    They were trained on generated rooms only, by the release that wrote their format.
+    """
+    path = SAMPLES / f"{model}-v{version}.ckpt"
+    expected = json.loads((SAMPLES / f"outputs-v{version}.json").read_text())[model]
+    if version > 1:  # another machine may round the generated rooms differently
+        fingerprint = Checkpoint.read(path).content["callbacks"]["Record"]["fingerprint"]
+        monkeypatch.setattr(ScanDataModule, "fingerprint", fingerprint)
     loaded = densecap3d.load(path)
     with loaded.running():
         found, (scene,) = loaded.module.propose(torch.from_numpy(np.load(SAMPLES / "points.npy")))
@@ -141,6 +146,7 @@ def test_a_stored_checkpoint_of_format_1_describes_and_resumes(model, rooms, tmp
     np.testing.assert_allclose(scene.center[:4], expected["center"], atol=1e-4)
     resumed = results(run(["fit", "--ckpt_path", path, *data_args(rooms, tmp_path)], tmp_path))
     assert list(resumed["phases"]) == ["detect", "mle", "scst"]
+    assert resumed["provenance"]["start"] == ("unknown" if version == 1 else None)
 
 
 def test_a_stopped_run_of_format_1_goes_on_in_its_folder_with_its_trainers_recipe(rooms, tmp_path):

@@ -264,7 +264,14 @@ def test_every_setting_that_is_changed_on_resume_is_recorded_or_refused(stopped,
             except Accepted:
                 accepted[name] = other
     assert not [name for name in accepted if name.startswith(("seed", "model.network", "schedule.detect"))]
-    assert {"schedule.mle.lr", "schedule.scst.batch_size", "model.loss.vote", "scst.beams"} < accepted.keys()
+    assert not {f"schedule.mle.{name}" for name in ("keep", "optimizer", "objectives")} & accepted.keys()
+    assert {
+        "schedule.scst.keep",
+        "schedule.mle.lr",
+        "schedule.scst.batch_size",
+        "model.loss.vote",
+        "scst.beams",
+    } < accepted.keys()
 
     # The record is read off the objects that run, so what it holds has reached them.
     del accepted["schedule.scst.optimizer"]  # which cannot go with `decoupled: false`

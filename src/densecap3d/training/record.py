@@ -268,8 +268,14 @@ class Record(RunCallback):
             "classes": self.module.classes,
         }
         config = {name: section for name, section in self.settings().items() if name != "machine"}
-        record = {"seed": run_seed(), "precision": self.trainer.precision, "data": data, "config": config}
-        record |= {"code": self.code, "provenance": self.module.provenance}
+        record = {
+            "seed": run_seed(),
+            "precision": self.trainer.precision,
+            "data": data,
+            "config": config,
+            "code": self.code,
+            "provenance": self.module.provenance,
+        }
         write_results(self.folder / "results.json", results | record)
         if results["finished"]:
             self.trainer.evaluation.show(results)
