@@ -256,3 +256,16 @@ def test_validations_of_weights_that_do_not_say_what_made_them_are_averaged_only
     assert [row["Run"] for row in rows] == ["a", "b"]
     assert "do not say what made them" in notes
     assert compare("X=a,b")[0][0]["Seeds"] == "2"
+
+
+def test_a_setting_that_is_off_agrees_with_a_result_from_before_it_existed(compare):
+    configs = {
+        "old": {"lr": 1},
+        "off": {"lr": 1, "new": 0, "newer": None},
+        "on": {"lr": 1, "new": 8, "newer": None},
+    }
+    rows, _ = compare(
+        *(save_run(name, evaluate(0), seed, config=configs[name]) for seed, name in enumerate(configs))
+    )
+    assert [row["Run"] for row in rows] == ["old, off", "on"]
+    assert ("new" in rows[0], "newer" in rows[0]) == (True, False)

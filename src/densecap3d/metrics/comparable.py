@@ -30,6 +30,8 @@ IDLE_SETTINGS = re.compile(
 )
 STARTING_WEIGHTS = {"model.init_from", "trained.start"}
 """Settings that may differ within a named row, as each seed may start from a detector of its own."""
+OFF = ("null", "false", "0")
+"""A setting with such a value agrees with a result from before that setting existed."""
 DIGESTS = ("data.fingerprint", "code", "start")
 BOXES = {
     "detected": "detected boxes",
@@ -87,6 +89,11 @@ class Result:
             for name, value in trained.items()
             if value is not None and value != settings.get(name)
         }
+
+    @property
+    def experiment(self) -> frozenset[tuple[str, str]]:
+        """What the seeds of an experiment share: the settings that are not turned off."""
+        return frozenset((name, value) for name, value in self.settings.items() if value not in OFF)
 
     @property
     def seed(self) -> int | None:
@@ -176,7 +183,7 @@ def group_seeds(
 def _find_seeds(results: Sequence[Result]) -> list[list[Result]]:
     configs = defaultdict(list)
     for result in results:
-        configs[frozenset(result.settings.items())].append(result)
+        configs[result.experiment].append(result)
     rows = []
     for alike in configs.values():
         seeds = {result.seed for result in alike} - {None}

@@ -8,7 +8,7 @@ import numpy as np
 
 from densecap3d.formats.results import HEADINGS
 from densecap3d.formats.tables import Cell, Figure, Table
-from densecap3d.metrics.comparable import Result, common_ground, pool
+from densecap3d.metrics.comparable import OFF, Result, common_ground, pool
 from densecap3d.metrics.papers import PAPER_TABLES, SCANREFER_VALIDATION
 from densecap3d.metrics.resampling import interval, scene_draws
 from densecap3d.structures.errors import InputError
@@ -48,7 +48,7 @@ def compare_results(
     columns |= {name: [own.get(name) for own in settings] for name in shown}
     if hidden := len(differing) - len(shown):
         caption += f" Further settings that differ: {hidden}, listed in the CSV format."
-    notes += _notes_on_seeds(list(rows.values()), settings)
+    notes += _notes_on_seeds(list(rows.values()))
 
     scores = scores or _usual_scores(results)
     for name in scores:
@@ -79,9 +79,10 @@ def _shared_settings(row: Sequence[Result]) -> dict[str, str]:
     }
 
 
-def _notes_on_seeds(rows: list[Sequence[Result]], settings: list[dict[str, str]]) -> list[str]:
+def _notes_on_seeds(rows: list[Sequence[Result]]) -> list[str]:
     """Why rows with equal settings stand apart, and which rows were put together on little evidence."""
-    twins = [row[0] for row, own in zip(rows, settings, strict=True) if own and settings.count(own) > 1]
+    experiments = [row[0].experiment for row in rows]
+    twins = [row[0] for row in rows if row[0].settings and experiments.count(row[0].experiment) > 1]
     unknown = [result for result in twins if result.of_unknown_weights]
     notes = _note("Not averaged unless named, as their checkpoints do not say what made them:", unknown)
     seeds = [result.seed for result in twins]
@@ -121,6 +122,7 @@ def _differing(settings: list[dict[str, str]]) -> list[str]:
         return len({tuple(map(own.get, names)) for own in runs})
 
     names = sorted(dict.fromkeys(name for own in runs for name in own), key="model.name".__ne__)
+    names = [name for name in names if any(own.get(name, OFF[0]) not in OFF for own in runs)]
     telling: list[str] = []
     for name in names:
         if kinds([*telling, name]) > kinds(telling):

@@ -37,7 +37,7 @@ class Evaluation(RunCallback):
         meteor: Score METEOR too, which runs in a Java process of about 1.5 GB.
         blind_control: Also score the same boxes with the commonest training caption of their predicted class.
         examples: How many captions to print at the end, beside a reference each.
-        boxes: Caption these in place of the detector's: the true boxes, a submission, or each scan's proposals.
+        boxes: Caption these in place of the detector's: the true boxes, or those of a file.
         cut: `predict` leaves out boxes under this objectness; by default the best on the validation scans.
         decoding: How captions are written; by default in the model's own way.
         cross_entropy: Also report the references' cross-entropy, which varies far less than CIDEr does.
