@@ -66,6 +66,11 @@ def test_boxes_along_a_turned_room_keep_their_size_under_quarter_turns_and_round
     assert abs(long_sides).max(1).min() > 0.99 and labels.turned == 1
 
 
+def test_boxes_at_right_angles_vote_together_for_the_rooms_yaw(read):
+    labels = read({"objects": [CHAIR | {"yaw": yaw} for yaw in np.radians([30, 120, 75] * 2)]})
+    assert (np.degrees(labels.room_yaw), labels.turned) == (pytest.approx(30), 2)
+
+
 def test_a_yaw_that_all_share_is_the_rooms_as_it_stands(read):
     assert read({"objects": [CHAIR | {"yaw": 2.0}] * 2}).room_yaw == 2.0
 
