@@ -1,10 +1,13 @@
 """Seeded clouds that strain the kernels, and the checks that every back end must pass on them."""
 
 import numpy as np
+import pytest
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from densecap3d import ops
 from densecap3d.ops import reference
+from densecap3d.ops.assignment import linear_assignment
 from densecap3d.structures.detections import Detections
 
 KINDS = ("room", "lattice", "duplicates", "one spot", "line", "outliers", "far apart", "holes", "no number")
@@ -80,3 +83,18 @@ def check_suppression(boxes, xyz, device="cpu"):
                 winners.append(i)
         assert ranked[b].nonzero()[:, 0].tolist() == sorted(i for i in winners if score[i] > 0.05)
     assert torch.equal(kept, ranked & moved.foreground)
+
+
+def check_assignment(k, p, levels, device="cpu"):
+    """Costs of few `levels` have many cheapest pairings, so it is their cost that must equal SciPy's."""
+    generator = torch.Generator().manual_seed(k * p)
+    cost = torch.randint(levels, (4, k, p), generator=generator) / levels - 0.7
+    absent = torch.rand(4, k, generator=generator) < torch.tensor([[0], [0.3], [0.7], [1]])
+    cost[absent] = torch.inf
+    paired = linear_assignment(cost.to(device)).cpu()
+    assert (paired[absent] == -1).all()
+    for matrix, columns in zip(cost.double(), paired, strict=True):
+        real = matrix[matrix[:, 0].isfinite()].numpy()
+        rows = (columns >= 0).nonzero()[:, 0]
+        assert len(rows) == len(columns[rows].unique()) == min(real.shape)
+        assert matrix[rows, columns[rows]].sum() == pytest.approx(real[linear_sum_assignment(real)].sum())

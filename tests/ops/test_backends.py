@@ -3,7 +3,15 @@ import sys
 
 import pytest
 import torch
-from tests.ops.clouds import KINDS, check_balls, check_sampling, check_suppression, cloud, crowded_boxes
+from tests.ops.clouds import (
+    KINDS,
+    check_assignment,
+    check_balls,
+    check_sampling,
+    check_suppression,
+    cloud,
+    crowded_boxes,
+)
 
 from densecap3d import ops
 from densecap3d.ops import backends
@@ -61,6 +69,13 @@ def test_cuda_follows_the_rules(monkeypatch, name, kind):
             check_sampling(xyz, 64, "cuda")
         check_balls(xyz, 50, 0.25, 32, "cuda")
         check_suppression(crowded_boxes(70), xyz, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("k", "p"), [(1, 1), (32, 16), (64, 64), (128, 256), (96, 600)])
+@pytest.mark.parametrize("levels", [3, 10**6])
+def test_the_gpu_finds_a_cheapest_assignment(k, p, levels):
+    check_assignment(k, p, levels, "cuda")
 
 
 @pytest.mark.gpu

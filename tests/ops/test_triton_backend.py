@@ -22,6 +22,8 @@ for kind in KINDS:
     check_suppression(crowded_boxes(12), cloud(kind, 150))
 check_balls(cloud("room", 1500), 1, 3, 2100)
 check_suppression(crowded_boxes(40), cloud("room", 2100))
+for k, p, levels in [(1, 1, 5), (9, 40, 10**6), (12, 12, 10**6), (12, 5, 10**6), (8, 9, 3)]:
+    check_assignment(k, p, levels)
 """
 
 
@@ -56,7 +58,8 @@ def test_launches_compile_without_fused_multiply_add(monkeypatch, capability, n)
     triton_backend.ball_query(xyz, xyz[:, :count], 0.04, count)
     alive = triton_backend.holds_points(xyz, xyz[:, :256], xyz[:, :256], 5)
     triton_backend.survivors(alive, alive[:, None] & alive[..., None])
-    assert len(compiled) == 4
+    triton_backend.linear_assignment(torch.zeros(2, count, min(n, 256)))
+    assert len(compiled) == 5
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert f".target sm_{capability}" in kernel.asm["ptx"]

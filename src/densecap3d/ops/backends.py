@@ -86,17 +86,16 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 
 def operator(
-    name: str, empty_result: Callable[..., Tensor], *, on_host: bool = False
+    name: str, empty_result: Callable[..., Tensor]
 ) -> Callable[[Callable[Arguments, Tensor]], Callable[Arguments, Tensor]]:
     """Register a function as a custom operator, which the compiler keeps whole instead of breaking its graph.
 
-    `empty_result` takes the same arguments and gives a tensor of the result's shape. An operator that runs
-    `on_host` is left out of CUDA graphs. An eager call goes straight to the function.
+    `empty_result` takes the same arguments and gives a tensor of the result's shape. An eager call goes
+    straight to the function.
     """
 
     def register(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-        tags = [torch.Tag.cudagraph_unsafe] if on_host else None  # type: ignore[attr-defined]
-        custom = torch.library.custom_op(f"densecap3d::{name}", function, mutates_args=(), tags=tags)
+        custom = torch.library.custom_op(f"densecap3d::{name}", function, mutates_args=())
         custom.register_fake(empty_result)
 
         @wraps(function)

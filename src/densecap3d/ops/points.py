@@ -4,12 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densecap3d.ops.backends import coordinates, installed, operator, select
+from densecap3d.ops.backends import coordinates, operator, select
 from densecap3d.structures.batch import Groups
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Grouping
-
-ON_HOST = not installed("triton")  # the other back ends wait for the GPU
 
 
 def _empty_picks(xyz: Tensor, count: int) -> Tensor:
@@ -20,7 +18,7 @@ def _empty_balls(xyz: Tensor, centers: Tensor, radius: float, count: int) -> Ten
     return xyz.new_empty(*centers.shape[:2], count, dtype=torch.int64)
 
 
-@operator("farthest_point_sample", _empty_picks, on_host=ON_HOST)
+@operator("farthest_point_sample", _empty_picks)
 def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     """(B, N, 3) -> (B, count) rows: row 0, then each time the one farthest from all picks so far.
 
@@ -33,7 +31,7 @@ def farthest_point_sample(xyz: Tensor, count: int) -> Tensor:
     return backend.farthest_point_sample(coordinates(xyz, device), count).to(xyz.device)
 
 
-@operator("ball_query", _empty_balls, on_host=ON_HOST)
+@operator("ball_query", _empty_balls)
 def ball_query(xyz: Tensor, centers: Tensor, radius: float, count: int) -> Tensor:
     """(B, N, 3), (B, M, 3) -> (B, M, count): the first rows strictly within `radius` of each centre.
 

@@ -1,4 +1,4 @@
-"""The CUDA back end. Each Triton program writes only its own scene, ball or box, so none needs atomics."""
+"""The CUDA back end. Each Triton program writes only its own rows, so none needs atomics."""
 
 from typing import Any
 
@@ -136,6 +136,59 @@ def survivors_kernel(
     tl.store(left + scene * p + boxes, flags > 0, boxes < p)
 
 
+@triton.jit
+def _at(values: tl.tensor, columns: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """`values[column]` of a vector in registers, or 0 for column -1."""
+    return tl.sum(tl.where(columns == column, values, 0))
+
+
+@triton.jit
+def assignment_kernel(
+    paired: tl.tensor, cost: tl.tensor, k: tl.tensor, p: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """One program per (k, p) matrix: shortest augmenting paths (Jonker and Volgenant, 1987), in float64.
+
+    If there are more rows than columns, spare columns of cost 0 take the rows that are left over.
+    """
+    matrix = tl.program_id(0).to(tl.int64)
+    paired += matrix * k
+    cost += matrix * k * p
+    columns = tl.arange(0, BLOCK)
+    real_rows = tl.abs(tl.load(cost + columns * p, columns < k, float("inf"))) < float("inf")
+    usable = columns < tl.maximum(tl.sum(real_rows.to(tl.int32)), p)
+    owner = tl.full([BLOCK], -1, tl.int32)  # the row that each column is paired with
+    price = tl.zeros([BLOCK], tl.float64)  # each column's dual variable
+
+    for new_row in range(k):
+        if tl.abs(tl.load(cost + new_row * p)) < float("inf"):
+            # Dijkstra's search, from the new row to the nearest column that has no owner.
+            distance = tl.full([BLOCK], float("inf"), tl.float64)
+            previous = tl.full([BLOCK], -1, tl.int32)
+            unvisited = usable
+            nearest = tl.zeros([], tl.float64)
+            column = tl.full([], -1, tl.int32)
+            row = tl.zeros([], tl.int32) + new_row
+            while row >= 0:
+                reduced = tl.load(cost + row * p + columns, columns < p, 0.0).to(tl.float64) - price
+                through_row = nearest + reduced - _at(reduced, columns, column)
+                shorter = unvisited & (through_row < distance)
+                distance = tl.where(shorter, through_row, distance)
+                previous = tl.where(shorter, column, previous)
+                nearest = tl.min(tl.where(unvisited, distance, float("inf")))
+                column = tl.min(tl.where(unvisited & (distance == nearest), columns, BLOCK))
+                unvisited = unvisited & (columns != column)
+                row = _at(owner, columns, column)
+            price = tl.where(usable & ~unvisited, price + distance - nearest, price)
+
+            # Each column on the path takes the owner of the one before it.
+            while column >= 0:
+                before = _at(previous, columns, column)
+                heir = tl.where(before >= 0, _at(owner, columns, before), new_row)
+                owner = tl.where(columns == column, heir, owner)
+                column = before
+    tl.store(paired + owner, columns, (owner >= 0) & (columns < p))
+
+
 def _planes(xyz: Tensor) -> Tensor:
     """(B, N, 3) -> (B, 3, N), so that neighbouring threads read neighbouring addresses."""
     return xyz.mT.contiguous()
@@ -177,3 +230,10 @@ def survivors(alive: Tensor, beats: Tensor) -> Tensor:
     return _launch(
         survivors_kernel, scenes, torch.empty_like(alive), alive, beats, p, BLOCK=block, num_warps=1
     )
+
+
+def linear_assignment(cost: Tensor) -> Tensor:
+    matrices, k, p = cost.shape
+    paired = cost.new_full((matrices, k), -1, dtype=torch.int64)
+    block = max(32, triton.next_power_of_2(max(k, p)))
+    return _launch(assignment_kernel, matrices, paired, cost, k, p, BLOCK=block, num_warps=1)
