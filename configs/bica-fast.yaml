@@ -14,6 +14,7 @@ model:
 
 schedule:
   optimizer: muon
+  norm_batches: 8
   detect: {epochs: 540, lr: 2.0e-3, hold: 0.4}
   mle: {epochs: 360, lr: 2.0e-4, hold: 0.4}
   scst: {epochs: 90, lr: 2.0e-6}

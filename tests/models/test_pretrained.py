@@ -88,6 +88,7 @@ def test_it_trains_through_all_phases_and_its_checkpoint_needs_nothing_else(room
     )
 
     assert results(trained)["finished"]
+    assert f"name: {folder}\n" in (trained / "config.yaml").read_text()
     assert logged(trained, "scst/reward")
     assert (
         torch.equal(
