@@ -5,7 +5,7 @@ the GPU's branches under CUDA's autocast rules.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -118,32 +118,26 @@ def eager_operations(model: str, rooms: Path, folder: Path) -> dict[str, Counter
     with (
         operations.as_one(numba_backend, "farthest_point_sample", "point operations"),
         operations.as_one(numba_backend, "ball_query", "point operations"),
-        operations.as_one(assignment, "_solve", "host reads"),
+        operations.as_one(assignment, "_solve", "point operations"),
     ):
         fit(model, rooms, folder, "--trainer.limit_train_batches=2", callback=operations)
     return operations.phases
 
 
-class Graphs(Callback):
-    """Counts the graphs that a step runs, and those that are compiled in each epoch."""
+class Compilations(Callback):
+    """Notes the steps of each phase in which anything is compiled."""
 
     def __init__(self) -> None:
-        self.compiled: Counter[tuple[str, int]] = Counter()
-        self.run: Counter[str] = Counter()
+        self.steps: dict[str, set[int]] = defaultdict(set)
         self.backend = f"counted_{id(self)}"
         register_backend(partial(self._compile), self.backend)
 
     def _compile(self, graph: Any, inputs: Any) -> Any:
-        self.compiled[self.place] += 1
+        self.steps[self.module.phase].add(self.trainer.global_step)
+        return graph
 
-        def run(*args: Any) -> Any:
-            self.run[self.place[0]] += 1
-            return graph(*args)
-
-        return run
-
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        self.place, self.run[module.phase] = (module.phase, trainer.schedule.progress.epoch), 0
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self.trainer, self.module = trainer, module
 
 
 def batches_thrown_away(rooms: Path, folder: Path) -> int:
@@ -176,21 +170,11 @@ def rows(folder: Path) -> Iterator[tuple[str, int]]:
         for phase, counts in eager_operations(model, rooms, folder).items():
             yield f"{model} {phase}: eager operations", counts.total() - counts["host reads"]
             yield f"{model} {phase}: host reads", counts["host reads"]
-        graphs = Graphs()
+        compilations = Compilations()
         epochs = (f"--schedule.{name}.epochs=3" for name in ("detect", "mle", "scst"))
-        fit(
-            model,
-            rooms,
-            folder,
-            "--config=compile",
-            f"--compile.backend={graphs.backend}",
-            *epochs,
-            callback=graphs,
-        )
+        flags = "--config=compile", f"--compile.backend={compilations.backend}", *epochs
+        fit(model, rooms, folder, *flags, callback=compilations)
         torch.compiler.reset()
-        yield f"{model} mle: compiled graphs in the forward pass", graphs.run["mle"]
-        yield (
-            f"{model}: recompiles after a phase's first epoch",
-            sum(n for (_, epoch), n in graphs.compiled.items() if epoch),
-        )
+        for phase, steps in compilations.steps.items():
+            yield f"{model} {phase}: steps that compile", len(steps)
     yield "batches built and thrown away in two epochs", batches_thrown_away(rooms, folder)

@@ -5,7 +5,10 @@ import warnings
 import pytest
 import torch
 from lightning.pytorch.utilities import move_data_to_device
+from tests.steps import check_same_steps
 from tests.tiny import built_with_batch, fit_args, logged, run, tiny_module, weights
+
+from densecap3d.training.compilation import Compilation
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("model", ["bica", "bica-fast", "spacap3d"])]
 
@@ -21,7 +24,7 @@ def test_all_phases_train_without_non_finite_values(rooms, tmp_path, caplog, mod
     assert logged(folder, "scst/reward")
 
 
-def test_the_gpu_gives_the_losses_of_the_cpu_and_waits_for_the_host_once(rooms, tmp_path, model):
+def test_the_gpu_gives_the_losses_of_the_cpu_and_never_waits_for_the_host(rooms, tmp_path, model):
     module, batch = built_with_batch(tiny_module(model), rooms, tmp_path)
     expected = module.eval().losses(batch).terms
     batch = move_data_to_device(batch, torch.device("cuda"))
@@ -35,4 +38,9 @@ def test_the_gpu_gives_the_losses_of_the_cpu_and_waits_for_the_host_once(rooms, 
             module.train().losses(batch).total.backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= 1
+    assert not [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+def test_replayed_steps_give_the_losses_and_gradients_of_eager_ones(rooms, tmp_path, model):
+    replayed = Compilation(True, backend="eager")
+    check_same_steps(model, rooms, tmp_path, replayed, epochs=2, accelerator="cuda", precision="32-true")

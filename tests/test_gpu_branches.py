@@ -2,7 +2,6 @@
 
 import copy
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -13,10 +12,10 @@ from benchmarks.emulation import as_on_a_gpu
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities import move_data_to_device
+from tests.cuda_graphs import Graph, emulate_graphs
+from tests.steps import check_same_steps
 from tests.tiny import built_with_batch, fit, fit_args, launch, results, tiny_module, weights
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from densecap3d.models.search import advance
 from densecap3d.objectives import SelfCritical
 from densecap3d.ops import assignment, points, shapes
 from densecap3d.training.compilation import Compilation
@@ -125,29 +124,21 @@ def test_padded_batches_give_the_losses_and_gradients_of_ragged_ones(rooms, tmp_
 
 
 @pytest.mark.parametrize("model", ["bica", "spacap3d"])
-def test_the_compiled_step_gives_the_losses_gradients_and_captions_of_the_eager_one(
-    rooms, tmp_path, monkeypatch, model
-):
+def test_compiled_steps_give_the_losses_and_gradients_of_eager_ones(rooms, tmp_path, monkeypatch, model):
     """DENSECAP3D_TEST_COMPILER=inductor generates the kernels too, which takes minutes."""
     monkeypatch.setattr(shapes, "FIXED_EVERYWHERE", True)
-    backend = os.environ.get("DENSECAP3D_TEST_COMPILER", "aot_eager")
-    module, batch = without_dropout(model, rooms, tmp_path)
-    critic, written = module.objectives["scst"], []
-    expected = [outcome(module, module.losses, batch, objectives) for objectives in PHASES.values()]
-    reward = critic.reward
-    critic.reward = lambda captions, keys: written.append(captions) or reward(captions, keys)
-    outcome(module, module.losses, batch, PHASES["scst"])
+    compiled = Compilation(True, os.environ.get("DENSECAP3D_TEST_COMPILER", "aot_eager"))
+    check_same_steps(model, rooms, tmp_path, compiled, epochs=1, limit_train_batches=1)
 
-    torch.compiler.reset()
-    critic.advance = torch.compile(advance, backend=backend, dynamic=False, fullgraph=True)
-    whole, broken = (
-        torch.compile(module.losses, backend=backend, dynamic=False, fullgraph=one) for one in (True, False)
-    )
-    # Inductor's fused attention on a CPU has no backward pass in float64.
-    with sdpa_kernel(SDPBackend.MATH) if backend == "inductor" else nullcontext():
-        found = [outcome(module, broken if name == "scst" else whole, batch, PHASES[name]) for name in PHASES]
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
-    assert torch.equal(*written)
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("model", ["bica-fast", "spacap3d"])
+def test_replayed_steps_give_the_losses_and_gradients_of_eager_ones(rooms, tmp_path, monkeypatch, model):
+    replayed, before = Compilation(True), Graph.replays
+    emulate_graphs(monkeypatch, lambda: replayed.module)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    check_same_steps(model, rooms, tmp_path, replayed, epochs=1)
+    assert Graph.replays - before == 3 * 3 * 2  # in each phase, all steps but the first, forward and backward
 
 
 def test_a_compiled_run_of_two_processes_resumes_as_an_unbroken_one(rooms, tmp_path):
@@ -168,20 +159,21 @@ def test_a_compiled_run_of_two_processes_resumes_as_an_unbroken_one(rooms, tmp_p
 
 def test_a_step_of_bica_stays_within_its_counts(rooms, tmp_path):
     phases = counts.eager_operations("bica", rooms, tmp_path)
-    assert [phase["host reads"] for phase in phases.values()] == [1, 1, 2]
+    assert [phase["host reads"] for phase in phases.values()] == [0, 0, 1]
     assert 1000 < phases["mle"].total() <= 3200
     assert phases["scst"]["topk"] > 3 * 32  # the search ran to its limit
     assert phases["scst"].total() <= 4500
 
 
-def test_other_counts_of_captions_and_boxes_are_not_compiled_again(rooms, tmp_path, monkeypatch):
+def test_a_phase_compiles_only_in_its_first_step(rooms, tmp_path, monkeypatch):
+    """Later steps have other counts of captions and boxes, or fewer scenes, and a validation follows."""
     monkeypatch.setattr("densecap3d.data.dataset.BUCKET", 2)
-    graphs, seen = counts.Graphs(), Shapes()
+    compilations, seen = counts.Compilations(), Shapes()
     torch.compiler.reset()
-    compile = Compilation(True, graphs.backend)
-    fit(tiny_module("bica-fast"), rooms, tmp_path, Schedule(mle=Phase(3, 2)), graphs, seen, compile=compile)
+    compile = Compilation(True, compilations.backend)
+    fit(tiny_module("bica"), rooms, tmp_path, Schedule(mle=Phase(2, 3)), compilations, seen, compile=compile)
     assert len(seen.shapes) > 3
-    assert (graphs.compiled, graphs.run) == ({("mle", 0): 1}, {"mle": 1})
+    assert compilations.steps == {"mle": {0}}
     assert not shapes.FIXED_EVERYWHERE
 
 

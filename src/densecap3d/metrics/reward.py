@@ -47,6 +47,11 @@ class CiderReward:
 
         `tokens` is (C, G, T): words, `EOS`, then `PAD`. A caption of T words gets its `EOS` here.
         """
+        objects = torch.tensor([self.rows[key] for key in keys], dtype=torch.int64)
+        return self.score(tokens, objects.to(tokens.device, non_blocking=True))
+
+    def score(self, tokens: Tensor, objects: Tensor) -> Tensor:
+        """The same for (C,) objects that are given by their `rows`, on the device."""
         captions = tokens.flatten(0, 1)
         if self.pieces:
             words = [self.words.encode(self.pieces.decode(ids).split()) for ids in captions.tolist()]
@@ -54,6 +59,5 @@ class CiderReward:
         captions = torch.nn.functional.pad(captions, (0, 1), value=PAD)
         ended = ((captions == EOS) | (captions == PAD)).cumsum(1)
         captions = captions.masked_fill(ended > 0, PAD).scatter_(1, (ended == 0).sum(1, keepdim=True), EOS)
-        rows = torch.tensor([self.rows[key] for key in keys], dtype=torch.int64)
-        objects = rows.repeat_interleave(tokens.shape[1]).to(tokens.device, non_blocking=True)
-        return cider(self.index(captions, objects)).view(tokens.shape[:2])
+        owners = objects.repeat_interleave(tokens.shape[1])
+        return cider(self.index(captions, owners)).view(tokens.shape[:2])

@@ -57,9 +57,9 @@ class Network(nn.Module, ABC, Generic[FoundT]):
         overlap = ops.box_giou(boxes.center[:, :, None], boxes.size[:, :, None], *own)
         return found, overlap.nan_to_num(-1).argmax(2)
 
-    def forward_pass(self, device: torch.device, *, compiled: bool = False) -> AbstractContextManager[None]:
-        """The context in which a step launches the fewest kernels. A compiler casts the weights itself."""
-        casts = torch.is_autocast_enabled(device.type) and not compiled
+    def forward_pass(self, device: torch.device) -> AbstractContextManager[None]:
+        """The context in which a step launches the fewest kernels."""
+        casts = torch.is_autocast_enabled(device.type)
         return forward_pass(
             [one for one in self.modules() if isinstance(one, Linear)] if casts else [], device
         )

@@ -1,13 +1,12 @@
 """Beam search over many objects at once. Greedy decoding is a beam of one."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from densecap3d.models.captioner import Captioner, Decoding, Prompt
-from densecap3d.ops.shapes import ragged
+from densecap3d.ops.shapes import capturing, ragged
 from densecap3d.text.vocabulary import EOS, PAD, SOS
 
 CHECK_INTERVAL = 16
@@ -53,7 +52,6 @@ def search(
     best: int = 1,
     *,
     greedy: bool = False,
-    advance: Callable[..., Beams] = advance,
 ) -> Tensor:
     """The `best` captions of each of C objects, as (C, best, T) tokens: words, `eos`, padding.
 
@@ -62,7 +60,6 @@ def search(
     while a greedy caption is just cut. An object is done once no live beam can beat its `best`.
 
     With `greedy`, the greedy caption is written beside the beams, and follows them as one more row.
-    `advance` may be a compiled copy of that function.
     """
     count, length, device, rows = len(prompt.start), captioner.length, prompt.start.device, width + greedy
     decoding = captioner.begin(prompt, rows, forks=True)
@@ -80,7 +77,8 @@ def search(
         beams = advance(
             decoding, beams, steps[step : step + 1], banned_last if last else banned, not step, last
         )
-        if not (last or ragged(device) or (step + 1) % CHECK_INTERVAL == 0):
+        may_ask = (step + 1) % CHECK_INTERVAL == 0 and not capturing(device)
+        if not (last or ragged(device) or may_ask):
             continue
         captions[objects] = torch.cat([beams.ended, beams.tokens[:, width:]], 1)
         # Log-probabilities are negative, so a live beam can reach no more than its sum / length.

@@ -44,6 +44,9 @@ class Objective(nn.Module, ABC):
     def setup(self, references: References) -> None:
         """Called before training, with the training captions."""
 
+    def before_replay(self, batch: Batch) -> None:
+        """Called before a CUDA graph runs in place of `forward`, for the work that only the host can do."""
+
 
 class DetectionLoss(nn.Module, ABC):
     """The objective that also matches proposals to true boxes, for all others to build on."""

@@ -15,3 +15,8 @@ FIXED_EVERYWHERE = os.environ.get("DENSECAP3D_FIXED_SHAPES") == "1"
 def ragged(device: torch.device) -> bool:
     """Whether shapes may follow the data on this device."""
     return device.type == "cpu" and not FIXED_EVERYWHERE and not torch.compiler.is_compiling()
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, in which the host can neither read nor send a value."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
