@@ -56,7 +56,7 @@ reproduce: install
 	$(BIN)/python -m benchmarks.reproduce $(ARGS)
 
 # Installs nothing, so that it runs offline: with .venv if there is one, and else with the Python at hand.
-gpu-check: PY := PYTHONPATH=build/gpu-check $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: PY := PYTORCH_NVML_BASED_CUDA_CHECK=1 PYTHONPATH=build/gpu-check $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu-check:
 	rm -rf build/gpu-check && mkdir -p build/gpu-check
 	cp -R src/densecap3d build/gpu-check && cp -R configs build/gpu-check/densecap3d
