@@ -1,8 +1,11 @@
 """What may change when a run resumes. Anything else would make it another run."""
 
+import inspect
 from collections.abc import Mapping
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
 
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.checkpoints.transfer import matches
@@ -60,7 +63,7 @@ def changes(
     checkpoint: Checkpoint, before: Mapping[str, Any], after: Mapping[str, Any], schedule: "Schedule"
 ) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each setting that differs; or an error, if it could not take effect."""
-    old, new, progress = flatten(before), flatten(after), schedule.progress
+    old, new, progress = _spelt_out(before), _spelt_out(after), schedule.progress
     if gone := {progress.phase, *progress.ended} - schedule.phases.keys():
         raise InputError(
             f"{checkpoint.path} is from a run with the phase {min(gone)}: give it again, or {ANEW}"
@@ -85,6 +88,15 @@ def changes(
             )
         found[name] = old.get(name), new.get(name)
     return found
+
+
+def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The flat settings, with Lightning's default for each option that a run from Python left out."""
+    flat = flatten(settings)
+    for option in inspect.signature(Trainer).parameters.values():
+        if flat.get(f"trainer.{option.name}", "absent") is None:
+            flat[f"trainer.{option.name}"] = option.default
+    return flat
 
 
 def _refusal(name: str, schedule: "Schedule", left: dict[str, int]) -> str | None:
