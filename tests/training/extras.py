@@ -1,6 +1,7 @@
 """What a researcher might add."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -71,3 +72,11 @@ class WithSettings(BiCAModule):
     ):
         super().__init__(**kwargs)
         self.levels, self.top = levels, top
+
+
+class WithFile(BiCAModule):
+    data_files = ("hints",)
+
+    def __init__(self, hints: Path | None = None, **kwargs):
+        super().__init__(**kwargs)
+        self.hints = self.hparams.pop("hints")

@@ -9,11 +9,11 @@ from functools import partial
 
 import pytest
 from lightning.pytorch import callbacks
-from tests.tiny import data_args, fit_args, results, room_data, run, tiny_module
-from tests.training.extras import Shrink
+from tests.tiny import data_args, fit_args, refused, results, room_data, run, tiny_arguments, tiny_module
+from tests.training.extras import Shrink, WithFile
 from tests.training.watching import Scripted
 
-from densecap3d.checkpoints.digests import code_digest, weights_digest
+from densecap3d.checkpoints.digests import code_digest, file_digest, weights_digest
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.cli.main import main
 from densecap3d.training import BiCAModule
@@ -144,3 +144,17 @@ def test_the_digest_of_code_follows_the_users_imports_and_no_library(tmp_path, m
     assert len(set(digests)) == 3
     assert code_digest(classes_in([BiCAModule(), BiCAModule().hparams, callbacks.Timer()])) is None
     assert Shrink in classes_in([{"objectives": {"mine": partial(Shrink)}}])
+
+
+def test_a_file_that_a_model_trains_on_belongs_to_its_run(train, tmp_path, capsys):
+    hints = tmp_path / "private-hints.json"
+    hints.write_text("[1]")
+    folder, _ = train(module=WithFile(hints, **tiny_arguments("bica")), max_steps=1)
+    resume = ["fit", f"--ckpt_path={folder / 'checkpoints/last.ckpt'}"]
+    hints.write_text("[2]")
+    assert "is from a run with model.hints" in refused(resume, capsys)
+    hints.write_text("[1]")
+    main(resume)
+    assert results(folder)["changes"].keys() == {"trainer.callbacks", "code"}  # the watcher is gone
+    assert info(folder, "best-detect").provenance["recipe"]["model"]["hints"] == file_digest(hints)
+    assert b"private-hints" not in (folder / "checkpoints/best-detect.ckpt").read_bytes()

@@ -1,6 +1,7 @@
 """Digests of what made some weights, where the thing itself is large or private."""
 
 import ast
+import hashlib
 import inspect
 import linecache
 import sys
@@ -25,6 +26,12 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
         digest.update(name.encode())
         digest.update(weights[name].cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """A digest of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def code_digest(classes: Iterable[type]) -> str | None:

@@ -41,6 +41,8 @@ def saved_config(checkpoint: Checkpoint, command: str, given: str) -> dict[str, 
     with checkpoint.reading_settings():
         kind, beside = module_class(info), _config_beside(checkpoint)
         model = accepted_settings(kind, info.settings)
+        if command == "fit":
+            model |= {name: path for name, path in run.get("files", {}).items() if name in kind.data_files}
         config = {name: run[name] for name in SECTIONS if name in run}
         paths = {name: value for name, value in beside.get("data", {}).items() if name in DATA_PATHS}
         config["data"] = data = paths | run.get("data", {})

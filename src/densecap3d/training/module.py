@@ -64,6 +64,8 @@ class CaptioningModule(LightningModule):
     """The beam width of its published tables."""
     free: ClassVar[tuple[str, ...]] = ()
     """Patterns of a subclass's own arguments that may change under trained weights."""
+    data_files: ClassVar[tuple[str, ...]] = ()
+    """Arguments, kept out of the hyperparameters, that name a file to train on. A run records its digest."""
     config: Architecture | None = None
     """The network's settings. A subclass sets them, or overrides `build_network`."""
 

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
-from densecap3d.checkpoints.digests import code_digest
+from densecap3d.checkpoints.digests import code_digest, file_digest
 from densecap3d.checkpoints.format import Checkpoint
 from densecap3d.checkpoints.settings import class_path, settings_of, to_plain
 from densecap3d.formats.results import write_results
@@ -75,7 +75,7 @@ class Record(RunCallback):
     def settings(self) -> dict[str, Any]:
         """All settings that shape the run's results."""
         module = self.module
-        model = {"name": type(module).__name__} | module.info().settings | self.start
+        model = {"name": type(module).__name__} | module.info().settings | self.start | self.file_digests
         return self.sections() | {"model": model, "machine": {"precision": self.trainer.precision}}
 
     def for_checkpoint(self, resumable: bool) -> dict[str, Any]:
@@ -84,6 +84,8 @@ class Record(RunCallback):
         if not resumable:
             run = without_paths(run)
             del run["trainer"]
+        elif self.files:
+            run["files"] = to_plain(self.files)
         if self.trainer.state.fn == "fit":
             origin = best.saving or best.origin("the latest weights")
         else:
@@ -122,6 +124,8 @@ class Record(RunCallback):
             "init_captions": module.init_captions,
         }
         self.folders = pretrained_folders(to_plain(dict(module.hparams)))
+        self.files = {name: getattr(module, name) for name in module.data_files if stage == "fit"}
+        self.file_digests = {name: path and file_digest(Path(path)) for name, path in self.files.items()}
         self.code = self._code_digest(training=stage == "fit")
         if resumed:
             keys = {one.state_key for one in self.trainer.callbacks}
