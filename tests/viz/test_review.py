@@ -160,6 +160,7 @@ def test_the_address_holds_the_object_and_the_filters(show):
     page.get_by_text("a, object 0").click()
     page.reload()
     assert state() == ("c0 b0 a0", "a0", "chair", "thing")
+    assert page.locator(".selected .label").bounding_box()["y"] < SMALL["viewport"]["height"] - 20
     page.go_back()
     assert state() == second
     page.evaluate("location.hash = 'scan=a&object=1&class=gone&order=gone'")

@@ -207,11 +207,12 @@ function viewOf({ scan, id, truth, name, place, results, references }) {
   };
 }
 
-function step(object) {
+// Choose an object, and scroll its row to the `block` of the list.
+function step(object, block = "nearest") {
   if (!object) return;
   choose(object);
   if (document.activeElement.closest("#list")) object.button.focus({ preventScroll: true });
-  object.row.scrollIntoView({ block: "nearest" });
+  object.row.scrollIntoView({ block });
 }
 
 // The address, such as review.html#scan=scene0011_00&object=5&class=chair
@@ -234,7 +235,7 @@ function readAddress() {
   }
   filter();
   const named = shown.find(({ scan, id }) => scan.name === state.get("scan") && String(id) === state.get("object"));
-  if (named) step(named);
+  if (named) step(named, "start");
   else choose(shown[0]);
 }
 
