@@ -112,7 +112,7 @@ def _why_missed(row: ObjectEvidence, true_names: Mapping[int, str]) -> str:
         return f"No box touches it, of the {row.predictions} that were found in this scan."
     if row.iou <= LEAST_IOU:
         return f"Its closest box overlaps it too little: a match needs an IoU of {LEAST_IOU}."
-    if row.box_object_id not in true_names:
+    if row.box_object_id is None or row.box_object_id not in true_names:
         return "Its closest box overlaps it enough, but the protocol did not assign that box to it."
     name = true_names[row.box_object_id]
     return f"Its closest box went to object {row.box_object_id}" + (

@@ -179,12 +179,12 @@ class Stage {
     const footer = legend.length && LINE * (legend.length + 1);
     const context = this.prepare(document.createElement("canvas"), PICTURE / Math.max(width, height), footer);
     const overlay = this.overlay(context, true);
-    const whiten = (top, length) => Object.assign(context, { fillStyle: "#fff", globalAlpha: 1 }).fillRect(0, top, width + 1, length + 1);
-    whiten(0, height);
+    const whiten = () => Object.assign(context, { fillStyle: "#fff", globalAlpha: 1 });
+    whiten().fillRect(0, 0, width + 1, height + 1);
     context.drawImage(byId("surface"), 0, 0, width, height);
     overlay.draw(this.camera);
-    whiten(height, footer);
-    legend.forEach((line, i) => overlay.write(line, [GAP, height + LINE * (i + 1)], "15px", INK, "left", width - 2 * GAP));
+    whiten().fillRect(0, height, width + 1, footer + 1); // boxes may reach below the view
+    legend.forEach((line, i) => overlay.write(line, [GAP, height + LINE * (i + 1)], "15px", INK, "left"));
     const download = `${this.view.filename ?? this.scene.name}.png`;
     cropped(context).toBlob((blob) => {
       Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download }).click();

@@ -52,9 +52,14 @@ function unpack(text, Type) {
 
 // A scene's patches as triangles. A patch has a centre, and the vectors from there to two of its sides.
 function triangulate(scene) {
-  const centers = unpack(scene.centers, Int16Array), rgb = unpack(scene.rgb, Uint8Array), count = rgb.length / 3;
-  const sides = new Float32Array(unpack(scene.sides, Int8Array)).map((root) => (scene.longestSide * root * Math.abs(root)) / 127 ** 2);
-  const positions = new Float32Array(PATCH_FLOATS * count), colors = new Uint8Array(16 * count), indices = new Uint32Array(6 * count);
+  const centers = unpack(scene.centers, Int16Array);
+  const rgb = unpack(scene.rgb, Uint8Array);
+  const roots = new Float32Array(unpack(scene.sides, Int8Array)); // signed square roots, up to 127
+  const sides = roots.map((root) => (scene.longestSide * root * Math.abs(root)) / 127 ** 2);
+  const count = rgb.length / 3;
+  const positions = new Float32Array(PATCH_FLOATS * count);
+  const colors = new Uint8Array(16 * count);
+  const indices = new Uint32Array(6 * count);
   for (let row = 0; row < count; row++) {
     SQUARE.forEach(([a, b], corner) => {
       for (let i = 0; i < 3; i++) {
