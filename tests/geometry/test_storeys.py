@@ -28,3 +28,9 @@ def test_parts_stand_on_their_own_floor_and_hold_their_own_storey():
     assert np.array_equal(
         [part.holds(centers, 3) for part in parts], [centers[:, 2] < 2.5, centers[:, 2] > 2.5]
     )
+
+
+def test_a_floor_belongs_whole_to_the_storey_above_it():
+    xyz, _ = house(2, 2.5, 0.3)
+    _, upper = storeys(xyz).values()
+    assert upper.tolist() == list(range(len(xyz) // 2, len(xyz)))

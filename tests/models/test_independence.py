@@ -20,7 +20,7 @@ def test_a_boxs_prompt_does_not_depend_on_the_other_scenes_of_its_batch():
         found, _ = network.locate(points, None, boxes)
         return network.prompt(found, torch.full((5,), len(points) - 1), torch.arange(5)).context
 
-    alone = last_scenes_prompts(points[1:], Boxes(*(part[1:] for part in boxes)))
+    alone = last_scenes_prompts(points[1:], Boxes(*(part[1:] for part in boxes[:4])))
     torch.testing.assert_close(last_scenes_prompts(points, boxes), alone)
 
 
