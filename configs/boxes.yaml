@@ -1,11 +1,20 @@
-# The box captioner: sentences from given boxes, their classes and the colours in them. See docs/boxes.md.
+# The box captioner: sentences from given boxes, their labels and one colour each. See docs/boxes.md.
 model:
   class_path: densecap3d.training.BoxCaptionerModule
   init_args:
-    points: 8192
+    points: 8192  # only for scans that have points, to colour their boxes
     samples: 64
     features: {normal: false, height: false}
-    network: {neighbors: 20, encoder_layers: 2}
+    network:
+      detector: {width: 96, reads: boxes}
+      neighbors: 16
+      caption_hidden: 192
+    noise: {jitter: 0.1, drop: 0.3, relabel: 0.0, confuse: 0.35, color: 0.06, coarsen: 0.1}
+    objectives:
+      distill: {class_path: densecap3d.objectives.ConsensusDistillation, init_args: {samples: 16}}
+
+data:
+  max_words: 800
 
 schedule:
   optimizer: muon
@@ -13,10 +22,18 @@ schedule:
   clip: 1.0
   validate_every: 100000
   mle:
-    epochs: 28
-    batch_size: 6
-    lr: 3.0e-3
+    epochs: 32
+    batch_size: 8
+    lr: 4.0e-3
     final_lr: 1.0e-5
     hold: 0.3
     warmup_epochs: 0.5
-  scst: {epochs: 0, batch_size: 2, lr: 4.0e-5}  # it costs distinctness: docs/study.md
+  extra:
+    distill:  # for greedy decoding
+      objectives: [distill]
+      epochs: 8
+      batch_size: 8
+      lr: 2.0e-3
+      final_lr: 1.0e-5
+      hold: 0.3
+      warmup_epochs: 0.2

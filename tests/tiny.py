@@ -137,7 +137,7 @@ def fit_args(model, rooms, folder, epochs=(1, 1, 1), config=None):
     return [
         "fit",
         "--config",
-        config or model,
+        config or {"boxes": "small/plans-boxes"}.get(model, model),
         f"--model.init_args={shrink}",
         *data_args(rooms, folder),
         *sizes,

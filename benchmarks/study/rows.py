@@ -97,7 +97,7 @@ ROOMS = [*PAPER, *FAST]
 DETECTOR = Row("Fast recipe, detection", "small/plans-fast", "detect", data="colors")
 SMALL_BICA = DETECTOR.then("Fast recipe, MLE, consensus", "mle")
 PLANS = [*_recipe("Paper's recipe", "small/plans", "colors"), DETECTOR, SMALL_BICA]
-BOXES = [Row("Box captioner, MLE, consensus", "boxes", "mle", data="colors")]
+BOXES = [Row("Box captioner, MLE, consensus", "small/plans-boxes", "mle", data="colors")]
 DECODING = [*_decodings("Box captioner", BOXES[0]), *_decodings("Fast recipe", SMALL_BICA)]
 FIRST_STAGE = "--schedule.detect.epochs=2", "--model.network.detector.fit_points=0"
 INGREDIENTS = [

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from tests.tiny import tiny_module
+from tests.tiny import run, tiny_module, weights
 
 from densecap3d import InputError, load
 from densecap3d.data.datamodule import ScanDataModule
@@ -14,6 +14,7 @@ from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
 from densecap3d.formats.evidence import read_evidence
 from densecap3d.metrics import Evaluator
+from densecap3d.objectives import ConsensusDistillation
 from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.training import BoxCaptionerModule
 from densecap3d.training.evaluation import Evaluation
@@ -232,3 +233,38 @@ def test_leo_matches_mask3ds_proposals_as_the_leaderboard_does(real_data, tmp_pa
     results = [evaluator.match(name, scene, data.objects(name)) for name, scene in given.scenes.items()]
     scores = evaluator.score(results, captions=False).scores
     assert (scores["matched@0.5"], scores["matched@0.25"], scores["objects"]) == (1695, 1871, 2068)
+
+
+def test_distillation_trains_on_each_objects_consensus_caption(trained, tmp_path):
+    module = BoxCaptionerModule.load_from_checkpoint(
+        trained[1], objectives={"distill": ConsensusDistillation}
+    )
+    module.eval()
+    data = box_data(tmp_path)
+    open_training_data(module, data, [True], module.classes)
+    data.epoch = Epoch(0, 4, Augmentation(), "per_object")
+    first, second = data.train_dataloader()
+    expected = module.losses(second, ["caption"]).total  # these weights have learnt the one reference
+    module.losses(first, ["distill"])
+    torch.testing.assert_close(module.losses(second, ["distill"]).total, expected)
+
+    captions = module.objectives["distill"].captions
+    for key, tokens in captions.items():
+        captions[key] = tokens[::-1]
+    assert module.losses(second, ["distill"]).total > 10 * expected
+
+
+def test_the_recipe_resumes_within_its_distillation_with_the_same_teacher(tmp_path):
+    data = box_data(tmp_path)
+    args = [
+        *("fit", "--config=boxes", f"--data.scans={data.scans}", f"--data.annotations={tmp_path}"),
+        *(f"--trainer.default_root_dir={tmp_path / 'runs'}", "--trainer.accelerator=cpu"),
+        *("--evaluation.meteor=false", "--evaluation.decoding=greedy", "--data.workers=0"),
+        *("--schedule.mle.epochs=1", "--schedule.extra.distill.epochs=1", "--schedule.extra.distill.lr=0.1"),
+        "--schedule.extra.distill.batch_size=2",
+    ]
+    unbroken = run(args, tmp_path)
+    stopped = run([*args, "--trainer.max_steps=3"], tmp_path)
+    resumed = run([*args, f"--ckpt_path={stopped / 'checkpoints/last.ckpt'}"], tmp_path)
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+    assert load(resumed / "checkpoints/best-distill.ckpt").classes == (*LABELS, "others")

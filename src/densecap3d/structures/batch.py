@@ -65,6 +65,12 @@ class Batch:
     box_color: Tensor | None = None  # (B, K, 3) as in `Boxes`, for scans that are only boxes; N is then 0
     box_features: Tensor | None = None  # (B, K, F) the same
 
+    @property
+    def boxes(self) -> Boxes:
+        """The true boxes."""
+        details = {"color": self.box_color, "features": self.box_features}
+        return Boxes(self.center, self.size, self.label, self.box_mask, **details)
+
     def pin_memory(self) -> Self:
         """Called by the DataLoader, so that the copy to a GPU overlaps with the step before."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}

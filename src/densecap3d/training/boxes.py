@@ -12,7 +12,7 @@ from densecap3d.data.transforms import Augmentation
 from densecap3d.losses.captions import likelihood_loss
 from densecap3d.models.box_encoders import SAME_OBJECT, BoxOutput
 from densecap3d.models.boxes import BoxCaptionerConfig
-from densecap3d.objectives import Targets, Terms
+from densecap3d.objectives import ConsensusDistillation, Targets, Terms
 from densecap3d.ops.shapes import ragged
 from densecap3d.prediction.decoding import DecodingName
 from densecap3d.prediction.predictor import Predictor, as_boxes
@@ -103,8 +103,7 @@ class BoxCaptionerModule(CaptioningModule):
         """What a training step captions: the true boxes, or else the proposals for the batch's scans."""
         if self.given is not None:
             return as_boxes([self.given[name] for name in batch.scene_ids], batch.center.device)
-        details = {"color": batch.box_color, "features": batch.box_features}
-        return Boxes(batch.center, batch.size, batch.label, batch.box_mask, **details)
+        return batch.boxes
 
     def caption_losses(self, found: BoxOutput, batch: Batch, targets: Targets) -> Terms:
         """The cross-entropy per token. The decoder is most of a step here, so a CPU skips its padding."""
@@ -119,3 +118,17 @@ class BoxCaptionerModule(CaptioningModule):
             own = decoder.log_probs(prompt.select(rows), tokens[rows, None, :longest])
             log_probs[rows, :longest] = own[:, 0]
         return {"caption": likelihood_loss(log_probs, tokens, targets.counted)}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if "optimizer_states" in checkpoint:  # only a resumed run needs them
+            checkpoint["teachers"] = {name: one.teacher_weights for name, one in self._distillations.items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for name, objective in self._distillations.items():
+            objective.teacher_weights = checkpoint.get("teachers", {}).get(name)
+
+    @property
+    def _distillations(self) -> dict[str, ConsensusDistillation]:
+        return {name: one for name, one in self.objectives.items() if isinstance(one, ConsensusDistillation)}
