@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.study.truth import Truth
+
 from densecap3d.formats.evidence import FOUND, read_evidence
 
 

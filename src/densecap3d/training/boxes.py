@@ -39,6 +39,8 @@ class BoxCaptionerModule(CaptioningModule):
         >>> module = BoxCaptionerModule(BoxCaptionerConfig(neighbors=24), BoxNoise(drop=0.5), points=8192)
     """
 
+    data_files = ("proposals",)
+
     def __init__(
         self,
         network: BoxCaptionerConfig = BoxCaptionerConfig(),
