@@ -1,7 +1,6 @@
 """What a part's output or gradient must not depend on."""
 
 import torch
-from tests.models.test_boxes import room
 from tests.tiny import tiny_module
 
 from densecap3d.models.fitting import BoxFitter
@@ -10,11 +9,13 @@ from densecap3d.text.vocabulary import SPECIALS, Vocabulary
 
 
 def test_a_boxs_prompt_does_not_depend_on_the_other_scenes_of_its_batch():
-    points, boxes = room(5, scenes=2)
-    shift = torch.tensor([7.0, -3, 0])
-    points[1, :, :3] += shift
-    boxes.center[1] += shift
-    network = tiny_module("boxes", neighbors=4).build(Vocabulary([*SPECIALS, "a"])).network.eval()
+    torch.manual_seed(0)
+    module = tiny_module("boxes", neighbors=4).build(Vocabulary([*SPECIALS, "a"]))
+    network = module.network.eval()
+    points, center = torch.rand(2, 200, module.features.channels), torch.rand(2, 5, 3)
+    points[1, :, :2] += 7  # the second room lies elsewhere
+    center[1, :, :2] += 7
+    boxes = Boxes(center, torch.rand(2, 5, 3), torch.randint(18, (2, 5)), torch.ones(2, 5, dtype=torch.bool))
 
     def last_scenes_prompts(points, boxes):
         found, _ = network.locate(points, None, boxes)

@@ -18,12 +18,24 @@ def read_npy(path: Path) -> Points:
     if table.dtype.names:
         return from_names(path, {name.lower(): table[name].ravel() for name in table.dtype.names})
     points = from_values(path, table)
-    for field, name, convert in (("rgb", "color.npy", to_rgb), ("normals", "normal.npy", np.array)):
-        if path.name == POINTCEPT and (file := path.with_name(name)).exists():
-            if (values := _open_array(file)).shape != points.xyz.shape:
-                raise InputError(f"{file}: has shape {values.shape}, and {POINTCEPT} {points.xyz.shape}")
-            points = points._replace(**{field: convert(values)})
-    return points
+    if path.name != POINTCEPT:
+        return points
+    colors = _array_beside(path, "color.npy", points.xyz.shape)
+    normals = _array_beside(path, "normal.npy", points.xyz.shape)
+    return points._replace(
+        rgb=points.rgb if colors is None else to_rgb(colors),
+        normals=points.normals if normals is None else normals,
+    )
+
+
+def _array_beside(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    file = path.with_name(name)
+    if not file.exists():
+        return None
+    values = _open_array(file)
+    if values.shape != shape:
+        raise InputError(f"{file}: has shape {values.shape}, and {POINTCEPT} {shape}")
+    return np.array(values)
 
 
 def _open_array(path: Path) -> np.ndarray:
