@@ -66,12 +66,13 @@ class Compilation(RunCallback):
         self.undo.close()
 
     def _can_replay(self) -> bool:
-        """Other back ends, other processes and the models of `transformers` all make the host wait."""
+        """Other back ends and processes, noise on given boxes, and language models all need the host."""
         trainer, module = self.trainer, self.module
         return (
             backend_name(module.device) == "triton"
             and trainer.world_size == 1
             and trainer.accumulate_grad_batches == 1
+            and not module.network.needs_boxes
             and not any(isinstance(layer, PretrainedCaptioner) for layer in module.modules())
         )
 

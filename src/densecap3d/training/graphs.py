@@ -43,7 +43,14 @@ class GraphedStep:
         tensors = _tensors(batch)
         shapes = tuple(tensor.shape for tensor in tensors)
         if shapes not in self.captures:
-            self.captures[shapes] = _Capture(self.step, batch, self.parameters, self.pool)
+            try:
+                self.captures[shapes] = _Capture(self.step, batch, self.parameters, self.pool)
+            except RuntimeError as error:
+                error.add_note(
+                    "This step ran eagerly, but could not be captured as a CUDA graph. If a part of it reads "
+                    "a tensor's value or sends one to the GPU, set --compile.cuda_graphs false."
+                )
+                raise
         capture = self.captures[shapes]
         for slot, tensor in zip(capture.inputs, tensors, strict=True):
             slot.copy_(tensor)
