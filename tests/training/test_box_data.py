@@ -19,6 +19,7 @@ from densecap3d.structures.inputs import Features, Inputs
 from densecap3d.training import BoxCaptionerModule
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.given import GivenBoxes
+from densecap3d.training.noise import BoxNoise
 from densecap3d.training.phases import Phase
 from densecap3d.training.preparation import open_training_data
 from densecap3d.training.schedule import Schedule
@@ -252,6 +253,18 @@ def test_distillation_trains_on_each_objects_consensus_caption(trained, tmp_path
     for key, tokens in captions.items():
         captions[key] = tokens[::-1]
     assert module.losses(second, ["distill"]).total > 10 * expected
+
+
+def test_distillation_hides_and_confuses_fewer_boxes(tmp_path, monkeypatch):
+    module = box_module(noise=BoxNoise(drop=0.6, confuse=0.3), objectives={"distill": ConsensusDistillation})
+    batch = training_batch(module, box_data(tmp_path))
+    module.objectives["distill"] = ConsensusDistillation(module.network, samples=2)
+    applied = []
+    monkeypatch.setattr(BoxNoise, "__call__", lambda noise, boxes, _: applied.append(noise) or boxes)
+    for objective in ("distill", "caption"):
+        module.train().losses(batch, [objective])
+    assert (applied[0].drop, applied[0].confuse) == pytest.approx((0.2, 0.1))
+    assert applied[1] == module.noise
 
 
 def test_the_recipe_resumes_within_its_distillation_with_the_same_teacher(tmp_path):

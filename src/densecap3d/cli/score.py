@@ -186,7 +186,7 @@ def _evaluate(
     if evaluator.verbatim:
         marked = sum(text.split()[:1] + text.split()[-1:] == ["sos", "eos"] for text in captions)
         counts |= {"prose_captions": prose, "unmarked_captions": len(captions) - marked}
-    about = {"predictions": path, "prose_tokenizer": tokenizer, "counts": counts}
+    about: dict[str, Any] = {"predictions": path, "prose_tokenizer": tokenizer, "counts": counts}
     if isinstance(predictions, CaptionedBoxes) and predictions.cut is not None:
         about["cut"] = predictions.cut
     return report, report.to_json() | about

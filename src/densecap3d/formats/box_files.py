@@ -17,7 +17,7 @@ LARGEST_BOX = 100
 """In metres. A longer side means that the file has another unit."""
 
 # What `describe` says of a scan: a frame, which must be the model's own, and remarks.
-MODEL_FRAME = {"up": (0, 0, 1), "axes": np.eye(3), "scale": 1}
+MODEL_FRAME: dict[str, Any] = {"up": (0, 0, 1), "axes": np.eye(3), "scale": 1}
 REMARKS = ("format_version", "file", "frame", "assumed", "notes")
 
 

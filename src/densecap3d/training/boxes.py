@@ -1,5 +1,6 @@
 """The LightningModule of the box captioner."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features
 from densecap3d.text.vocabulary import PAD
 from densecap3d.training.given import GivenBoxes
-from densecap3d.training.module import CaptioningModule
+from densecap3d.training.module import CaptioningModule, Losses
 from densecap3d.training.noise import BoxNoise
 
 
@@ -51,6 +52,7 @@ class BoxCaptionerModule(CaptioningModule):
     ) -> None:
         super().__init__(decoding=decoding, **kwargs)
         self.config, self.noise = network, noise
+        self._step_noise = noise
         if self.detection_loss:
             raise InputError("the box captioner takes no detection_loss: it is given its boxes")
         self.hparams.pop("proposals", None)  # it is data, and a checkpoint names no file of its user's
@@ -84,10 +86,15 @@ class BoxCaptionerModule(CaptioningModule):
         predictor = super().predictor
         return replace(predictor, inputs=replace(predictor.inputs, need_points=not self.reads_boxes))
 
+    def losses(self, batch: Batch, objectives: Sequence[str] = ("detection", "caption")) -> Losses:
+        distilling = all(name in self._distillations for name in objectives)
+        self._step_noise = self.noise.for_distillation() if distilling else self.noise
+        return super().losses(batch, objectives)
+
     def detect(self, batch: Batch, for_loss: bool) -> BoxOutput:
         boxes = self._boxes(batch)
         if self.training:
-            boxes = self.noise(boxes, self.classes)
+            boxes = self._step_noise(boxes, self.classes)
         return self.network.detector.encode(batch.points, boxes)
 
     def detection_losses(self, found: BoxOutput, batch: Batch) -> tuple[Terms, Tensor]:

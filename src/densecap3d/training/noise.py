@@ -1,8 +1,9 @@
 """A detector's mistakes, made on purpose in training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -38,6 +39,13 @@ class BoxNoise:
 
     def __post_init__(self) -> None:
         require_shares(self, "jitter", "drop", "relabel", "confuse", "color", "coarsen")
+
+    def for_distillation(self) -> Self:
+        """This noise with fewer dropped and confused boxes.
+
+        The teacher has named the true ones. A student that often cannot see them learns to be vague.
+        """
+        return replace(self, drop=self.drop / 3, confuse=self.confuse / 3)
 
     def __call__(self, boxes: Boxes, classes: tuple[str, ...] = CLASSES) -> Boxes:
         """(B, K) boxes as a detector might have found them. A dropped box stays, but is no `neighbor`."""
