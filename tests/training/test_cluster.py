@@ -61,9 +61,13 @@ def test_a_signal_ends_an_evaluation_at_once_and_says_so(data, tmp_path, command
     module = tiny_module("bica").build(Vocabulary.from_captions([["a", "chair"]]))
     module.has_weights = module.can_caption = True
     earlier, sender = signal.getsignal(signal.SIGTERM), Signal(hook, signal.SIGTERM)
+    trainer = trainer_in(tmp_path, None, sender)
     with pytest.raises(SystemExit, match=STOPPED):
-        getattr(trainer_in(tmp_path, None, sender), command)(module, datamodule=data())
+        getattr(trainer, command)(module, datamodule=data())
     assert sender.calls == 1
+    assert (
+        not trainer.received_sigterm
+    )  # Lightning's handler would make several processes wait for each other
     assert not [*tmp_path.rglob("results.json"), *tmp_path.rglob("submission.zip")]
     assert signal.getsignal(signal.SIGTERM) == earlier
 
@@ -194,9 +198,14 @@ def test_choosing_the_precision_for_two_gpus_does_not_start_cuda(monkeypatch):
     asked_here = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: asked_here.append(True))
-    assert resolve({"devices": 2})["precision"] == "16-mixed"
-    assert resolve({"devices": 2, "precision": "bf16-mixed"})["precision"] == "bf16-mixed"
+    assert resolve({"devices": 2, "strategy": "ddp_notebook"})["precision"] == "16-mixed"
+    with monkeypatch.context() as notebook:
+        notebook.setattr("sys.ps1", ">>> ", raising=False)
+        assert resolve({"devices": 2})["precision"] == "16-mixed"
+        assert resolve({"devices": 2, "precision": "bf16-mixed"})["precision"] == "bf16-mixed"
     assert not asked_here
+    resolve({"devices": 2})  # a script may have used CUDA already, so it must not fork
+    assert asked_here
 
 
 def test_two_forked_workers_hand_their_weights_to_the_notebook(data, tmp_path):

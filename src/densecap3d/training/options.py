@@ -74,11 +74,19 @@ def resolve(given: dict[str, Any]) -> dict[str, Any]:
 def _half_type_of_gpu(options: dict[str, Any]) -> torch.dtype | None:
     """Asking starts CUDA, after which a notebook could not fork its workers. So for them, a child asks."""
     gpu = torch.device("cuda")
-    may_fork = options["devices"] != 1 or options.get("strategy", "auto") != "auto"
-    if not may_fork or sys.platform != "linux" or torch.cuda.is_initialized():
+    if not _forks_workers(options) or sys.platform != "linux" or torch.cuda.is_initialized():
         return half_type(gpu)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         return child.submit(half_type, gpu).result()
+
+
+def _forks_workers(options: dict[str, Any]) -> bool:
+    """Whether Lightning will fork, as it does when asked to, and for several devices in a notebook."""
+    strategy = options.get("strategy", "auto")
+    if strategy == "auto":
+        interactive = hasattr(sys, "ps1") or bool(sys.flags.interactive)
+        return interactive and options["devices"] != 1
+    return isinstance(strategy, str) and strategy.startswith(("ddp_fork", "ddp_notebook"))
 
 
 def check_callback(callback: Callback) -> None:
