@@ -12,10 +12,14 @@ from densecap3d import InputError, load
 from densecap3d.data.datamodule import ScanDataModule
 from densecap3d.data.sampling import Epoch
 from densecap3d.data.transforms import Augmentation
+from densecap3d.formats.box_files import read_box_file
+from densecap3d.formats.descriptions import write_descriptions
 from densecap3d.formats.evidence import read_evidence
 from densecap3d.metrics import Evaluator
 from densecap3d.objectives import ConsensusDistillation
+from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.inputs import Features, Inputs
+from densecap3d.structures.scan import Scan
 from densecap3d.training import BoxCaptionerModule
 from densecap3d.training.evaluation import Evaluation
 from densecap3d.training.given import GivenBoxes
@@ -156,6 +160,14 @@ def test_a_proposal_takes_its_duplicates_label_and_only_the_best_objects_are_nei
     assert given.unknown_labels == {"ceiling": 1, "unicycle": 1}
     assert "2 boxes count as \"others\", as the model lacks 'ceiling' (1)" in caplog.text
     assert len(given["room9"].kept) == 0
+
+
+def test_what_describe_writes_of_an_aligned_scan_is_a_file_of_proposals(tmp_path):
+    chair = DescribedObject("chair", 0.75, (1, 2, 0.5), (1, 1, 1), 0.0, "a chair .")
+    description = Description(Scan("room", np.zeros((1, 3))), [chair], np.eye(3)[2], axes=np.eye(3))
+    write_descriptions(tmp_path / "found.json", {tmp_path / "room.ply": description})
+    boxes = read_box_file(tmp_path / "found.json")["room"]
+    assert (boxes.labels, boxes.score.tolist(), boxes.center.tolist()) == (["chair"], [0.75], [[1, 2, 0.5]])
 
 
 def test_training_on_proposals_matches_each_object_to_its_best_one(tmp_path):

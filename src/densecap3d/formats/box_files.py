@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from densecap3d.formats.labels import FORMAT_VERSION, RECORDS
 from densecap3d.formats.limits import MAX_OBJECTS, check_count
 from densecap3d.formats.objects import LabelledObject, known_fields, numbers, parse_object
 from densecap3d.formats.textfiles import read_json
 from densecap3d.structures.errors import InputError
 
-FORMAT_VERSION = 1
 LAYOUT = '{"scene0000_00": {"objects": [{"id": 0, "label": "chair", "center": [...], "size": [...]}]}}'
 LARGEST_BOX = 100
 """In metres. A longer side means that the file has another unit."""
 
 # What `describe` says of a scan: a frame, which must be the model's own, and remarks.
 MODEL_FRAME: dict[str, Any] = {"up": (0, 0, 1), "axes": np.eye(3), "scale": 1}
-REMARKS = ("format_version", "file", "frame", "assumed", "notes")
+REMARKS = ("format_version", "frame", *RECORDS)
 
 
 @dataclass(frozen=True)
