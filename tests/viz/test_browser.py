@@ -125,7 +125,9 @@ def test_the_keyboard_alone_works_the_page(show):
 
 
 def test_filters_narrow_the_list_and_the_scene_alike(show):
-    page = show(crowd(12))
+    many = crowd(12)
+    many.objects[2] = replace(many[2], caption="一 盏 台 灯 在 桌 上")
+    page = show(many)
 
     def shown():
         assert {int(text) for text in texts(page) if text.isdigit()} == set(listed(page))
@@ -142,6 +144,8 @@ def test_filters_narrow_the_list_and_the_scene_alike(show):
     page.fill("#words", "window, item9")
     assert shown() == [10]
     page.select_option("#class", "")
+    page.fill("#words", "台灯")
+    assert shown() == [3]
     page.fill("#words", "chairs")
     assert shown() == [1, 4, 7, 10]
     colors = page.eval_on_selector_all(

@@ -25,13 +25,16 @@ function fillMenu(menu, all, values, names = [...new Set([menu.value, ...values]
 }
 
 const PLURALS = [[/s$/, ""], [/es$/, ""], [/ies$/, "y"], [/ves$/, "f"]]; // English endings, and their singulars
+const UNSPACED = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}]/u;
 
 // A test of whether a text has all the words that were typed. A word finds those that start with it, and its
-// singular: "red" finds "reddish" and not "covered", and "chairs" finds "chair". A number finds only itself.
+// singular: "red" finds "reddish" and not "covered", and "chairs" finds "chair". A number finds only itself. In a
+// script without spaces, such as Chinese, a word may stand anywhere.
 function wordFilter() {
   const wordsOf = (text) => text.toLowerCase().match(/[\p{L}\p{M}\p{N}_]+/gu) ?? [];
   const tests = wordsOf(byId("words").value).map((typed) => {
     if (/^\d+$/.test(typed)) return (word) => word === typed;
+    if (UNSPACED.test(typed)) return (word) => word.includes(typed);
     const singulars = PLURALS.map(([ending, singular]) => typed.replace(ending, singular));
     return (word) => word.startsWith(typed) || word.includes(`_${typed}`) || singulars.includes(word);
   });
