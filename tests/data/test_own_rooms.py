@@ -21,7 +21,7 @@ from densecap3d.data.summary import print_classes
 from densecap3d.formats.labelcloud_export import write_labelcloud
 from densecap3d.formats.labels import read_labels
 from densecap3d.formats.scans import read_scan
-from densecap3d.geometry.frame import Frame
+from densecap3d.geometry.frame import CORNERS, Frame
 from densecap3d.structures.detections import DescribedObject, Description
 from densecap3d.structures.errors import InputError
 from densecap3d.structures.inputs import Features, Inputs
@@ -86,6 +86,18 @@ def test_a_scan_that_stands_otherwise_than_its_folder_must_say_so(tmp_path):
     assert_upright(read(tmp_path, "c"))
 
 
+def test_a_cached_scan_is_read_again_when_the_scans_that_show_its_up_change(tmp_path):
+    def recipes():
+        return PlainFolder(tmp_path, Problems()).recipes(["a", "b"])
+
+    add_room(tmp_path, "a")
+    add_room(tmp_path, "b", up="z")
+    unstated, stated = recipes()
+    assert recipes() == [unstated, stated]
+    add_room(tmp_path, "c", Frame("y"))
+    assert recipes()[0] != unstated and recipes()[1] == stated
+
+
 def test_the_folder_and_the_boxes_overrule_a_misleading_shape(tmp_path, monkeypatch):
     labels = read_labels(add_room(tmp_path, "a", Frame("y")))
     scan = read_scan(tmp_path / "a.npy")
@@ -95,6 +107,15 @@ def test_the_folder_and_the_boxes_overrule_a_misleading_shape(tmp_path, monkeypa
     monkeypatch.setattr("densecap3d.data.poses.pose_by_shape", lambda *_, **__: None)
     with pytest.raises(InputError, match="cannot tell which way is up"):
         labelled_pose(scan, labels, lambda: None)
+
+
+def test_a_scan_with_too_few_others_to_outvote_its_shape_must_agree_with_its_boxes(tmp_path, monkeypatch):
+    add_room(tmp_path, "a", Frame("y"), scale=1)
+    add_room(tmp_path, "b", Frame("y"), up="y")
+    for module in ("poses", "folder"):
+        monkeypatch.setattr(f"densecap3d.data.{module}.pose_by_shape", lambda *_, **__: Frame("z"))
+    with pytest.raises(InputError, match="seems to have z up, and its boxes y"):
+        read(tmp_path, "a")
 
 
 def test_a_tilted_scan_is_told_its_up(tmp_path):
@@ -187,6 +208,14 @@ def test_a_class_is_one_in_both_unicode_forms_also_for_older_weights(tmp_path):
     assert data.objects("a").label[0] == 3
 
 
+def test_an_object_among_the_others_keeps_its_label_as_its_name(tmp_path):
+    add_room(tmp_path, "a")
+    edit_json(add_room(tmp_path, "b", seed=1), first(id=9))
+    data = opened(tmp_path, tmp_path / "cache", scans=tmp_path, annotations=None, classes=["chair", "others"])
+    assert data.classes[data.objects("b").label[0]] == "others"
+    assert data.object_names == {("b", 9 + index): name for index, name in enumerate(NAMES)}
+
+
 def labelcloud_box(name, center, size, angle):
     return {
         "name": name,
@@ -210,6 +239,30 @@ def test_labelclouds_boxes_are_ours(tmp_path, angle, stated):
             read(tmp_path, "a")
         (tmp_path / "_classes.json").write_text(json.dumps({"format": stated}))
     assert_upright(read(tmp_path, "a"))
+
+
+def read_turned_box(folder, angle, stated):
+    box = labelcloud_box("cart", [1, 2, 0.5], [2, 1, 0.8], angle)
+    (folder / "a.json").write_text(json.dumps({"objects": [box]}))
+    (folder / "_classes.json").write_text(json.dumps({"format": stated}))
+    return read_labels(folder / "a.json").objects[0]
+
+
+@pytest.mark.parametrize(("angle", "stated"), [(30, "centroid_abs"), (0.52359878, "centroid_rel")])
+def test_a_turned_box_has_the_corners_that_labelcloud_gives_it(tmp_path, angle, stated):
+    shown = [[0.383975, 1.066987], [-0.116025, 1.933013], [2.116025, 2.066987], [1.616025, 2.933013]]  # 1.1.1
+    box = read_turned_box(tmp_path, angle, stated)
+    corners = box.center + (CORNERS * box.size) @ Frame(yaw=box.yaw).axes
+    np.testing.assert_allclose(corners[::2], np.c_[shown, [0.1] * 4], atol=1e-6)
+
+
+def test_angles_that_belie_labelclouds_list_of_classes_are_refused(tmp_path):
+    """It saves the first pair if degrees are chosen at its first start."""
+    for angle, stated in ((0.52359878, "centroid_abs"), (1.5, "centroid_rel")):
+        with pytest.raises(InputError, match="degrees or radians"):
+            read_turned_box(tmp_path, angle, stated)
+    for angle in (1.5, 181.5):
+        assert read_turned_box(tmp_path, angle, "centroid_abs").yaw == round(math.radians(1.5), 7)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +303,7 @@ def exported(folder, frame):
 TILTED = replace(Frame.along(np.array([0.36, 0.8, 0.48])), yaw=-0.4, scale=0.001, origin=FAR * 1000)
 
 
-@pytest.mark.parametrize("frame", [Frame(yaw=0.5), Frame("-y", 0.01, 0.3), TILTED])
+@pytest.mark.parametrize("frame", [Frame(yaw=0.5), Frame(yaw=0.02), Frame("-y", 0.01, 0.3), TILTED])
 def test_a_scan_in_any_pose_comes_back_from_labelcloud_whole(tmp_path, frame):
     original = exported(tmp_path, frame)
     scan = read(tmp_path, "a")
@@ -261,7 +314,7 @@ def test_a_scan_in_any_pose_comes_back_from_labelcloud_whole(tmp_path, frame):
     labels = read_labels(tmp_path / "labels/a.json")
     assert [one.references for one in labels.objects] == [(f"thing {index}",) for index in range(7)]
     table = json.loads((tmp_path / "labels/a.json").read_text())["objects"][0]
-    assert table["rotations"]["z"] == pytest.approx(math.degrees(frame.yaw) % 360)
+    assert table["rotations"]["z"] % 180 == pytest.approx(math.degrees(frame.yaw) % 180)
     if frame.up == "z":
         np.testing.assert_allclose(read_scan(tmp_path / "pointclouds/a.ply").xyz, original.xyz, atol=1e-6)
         check_frame(labels, original, tmp_path / "a.npy")
@@ -314,7 +367,12 @@ def test_describe_adds_to_labelclouds_folder_and_replaces_nothing(tmp_path, monk
     assert classes[0] == mine and [one["id"] for one in classes] == list(range(40, 59))
     assert read_labels(tmp_path / "lc/labels/b.json").objects
 
-    (tmp_path / "a.npy").rename(tmp_path / "lc/pointclouds/c.npy")  # a scan that is in the folder already
-    main([*command, "lc/pointclouds/c.npy"])
-    assert json.loads((tmp_path / "lc/labels/c.json").read_text())["filename"] == "c.npy"
+    # A scan that is in the folder already stays as it is, if labelCloud can open it.
+    np.savetxt(tmp_path / "lc/pointclouds/c.xyz", np.load(tmp_path / "a.npy"), "%g")
+    main([*command, "lc/pointclouds/c.xyz"])
+    assert json.loads((tmp_path / "lc/labels/c.json").read_text())["filename"] == "c.xyz"
     assert not (tmp_path / "lc/pointclouds/c.ply").exists()
+    (tmp_path / "a.npy").rename(tmp_path / "lc/pointclouds/d.npy")
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "lc/pointclouds/d.npy"])
+    assert "needs a level PLY copy" in capsys.readouterr().err

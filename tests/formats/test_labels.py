@@ -26,12 +26,33 @@ def test_objects_as_people_write_them(read):
         {"Label": " office  chair", "center": ["1", "2", "3"], "size": [4, 2, 1], "Captions": "Three."},
         CHAIR | {"label": "Tu\u0308r", "caption": "the model 's", "score": 0.9, "captions": []},
         CHAIR | {"caption": "the model 's", "score": 0.9},
+        CHAIR | {"caption": "the model 's", "score": 0.9, "captions": "Four."},
     ]
-    labels = read({"renamed": {"objects": objects}}, "room")
-    assert [one.label for one in labels.objects] == ["chair", "chair", "office chair", "T\u00fcr", "chair"]
-    assert [one.references for one in labels.objects] == [(), ("Two.",), ("Three.",), (), ("the model 's",)]
-    assert [one.center.tolist() for one in labels.objects] == [[1, 2, 3]] * 5
+    labels = read({"_to do": "the lamps", "renamed": {"objects": objects}}, "room")
+    assert [one.label for one in labels.objects[1:4]] == ["chair", "office chair", "T\u00fcr"]
+    references = [(), ("One.", "Two."), ("Three.",), (), ("the model 's",), ("Four.",)]
+    assert [one.references for one in labels.objects] == references
+    assert [one.center.tolist() for one in labels.objects] == [[1, 2, 3]] * 6
     assert read({"objects": []}).model_frame(Z)[1].shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("of_scan", "of_object"),
+    [
+        ({}, {}),  # the first release
+        (
+            {"frame": "file", "assumed": "", "notes": [], "axes": [[0.8, 0.6, 0], [-0.6, 0.8, 0], [0, 0, 1]]},
+            {"corners": [[0, 0, 0]] * 8},
+        ),
+    ],
+)
+def test_what_earlier_releases_of_describe_wrote_opens_whole(read, of_scan, of_object):
+    found = CHAIR | {"score": 0.9, "yaw": np.arctan2(0.6, 0.8), "caption": "a chair ."} | of_object
+    scan = {"format_version": 1, "file": "room.ply", "up": [0, 0, 1], "scale": 0.01, "objects": [found]}
+    labels = read({"room": scan | of_scan})
+    axes, size = labels.model_frame(labels.up)
+    np.testing.assert_allclose([axes[0], size[0]], [[0.8, 0.6, 0], [4, 2, 1]])
+    assert (labels.scale, labels.objects[0].references) == (0.01, ("a chair .",))
 
 
 def test_ids_are_stated_or_counted(read):

@@ -174,7 +174,7 @@ def _print_table(path: Path, description: "Description") -> None:
     if description.assumed:
         console.print(Text(f"Assumed: {description.assumed}."), soft_wrap=True)
     for note in description.notes:
-        console.print(Text(note, "yellow"), soft_wrap=True)
+        console.print(Text(printable(note), "yellow"), soft_wrap=True)
     if description:
         console.print(table)
     if description.hidden:

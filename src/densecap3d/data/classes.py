@@ -59,9 +59,8 @@ def check_classes(source: Source, request: Request, problems: Problems) -> None:
 def relabel(objects: Objects, own: Sequence[str], classes: Sequence[str]) -> tuple[Objects, list[int]]:
     """Objects labelled by `classes` instead of `own`, and the ids of those that have no class there."""
     index = {composed(name): number for number, name in enumerate(classes)}
-    label = np.array([index.get(composed(name), index.get(OTHERS, -1)) for name in own], np.int64)[
-        objects.label
-    ]
+    new_labels = np.array([index.get(composed(name), index.get(OTHERS, -1)) for name in own], np.int64)
+    label = new_labels[objects.label]
     kept = label >= 0
     relabelled = Objects(objects.center[kept], objects.size[kept], label[kept], objects.object_id[kept])
     return relabelled, objects.object_id[~kept].tolist()

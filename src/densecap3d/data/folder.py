@@ -14,7 +14,7 @@ import numpy as np
 from densecap3d import __version__
 from densecap3d.data.cache import digest, stamp
 from densecap3d.data.folder_checks import check_spellings, warnings
-from densecap3d.data.poses import check_frame, commonest_up, labelled_pose, pose_by_shape
+from densecap3d.data.poses import check_boxes_stand, check_frame, commonest_up, labelled_pose, pose_by_shape
 from densecap3d.data.report import BROKEN, MISSING_FILES, OTHER_LAYOUT, Problems
 from densecap3d.data.source import LABELLED, Caption, Recipe, Source, SourceSplit
 from densecap3d.formats import arrays, labelcloud
@@ -22,8 +22,9 @@ from densecap3d.formats.clouds import READERS
 from densecap3d.formats.labels import Labels, OtherLayout, read_labels
 from densecap3d.formats.layout import read_split_list
 from densecap3d.formats.scans import read_scan
+from densecap3d.geometry.frame import Frame
 from densecap3d.structures.errors import InputError
-from densecap3d.structures.scan import FLOOR_QUANTILE, Objects, Scan
+from densecap3d.structures.scan import FLOOR_QUANTILE, ObjectKey, Objects, Scan
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ READER_VERSION = 2
 """Rises whenever the same files come to mean something else, so that caches read them again."""
 VOTERS = 5
 """How many scans are looked at to find which axis is usually up."""
+QUORUM = 3
+"""From how many scans on the others can outvote one whose shape misleads."""
 TEXTURES = (".mtl", ".bin", ".png", ".jpg", ".jpeg", ".tga", ".bmp", ".tif", ".tiff", ".webp")
 
 
@@ -97,6 +100,8 @@ class PlainFolder(Source):
         scan = read_scan(self._scan(scene_id))
         check_frame(labels, scan, self._scan(scene_id))
         up, scale = labelled_pose(scan, labels, lambda: self._usual_up)
+        if labels.up is None and not scan.aligned and len(self._voters) < QUORUM:
+            check_boxes_stand(scan, labels, Frame.along(up))
         return to_model_frame(scan, labels, up, scale, self.classes)
 
     def captions(self, split: SourceSplit) -> Iterable[Caption]:
@@ -105,11 +110,27 @@ class PlainFolder(Source):
             for object_id, one in zip(labels.ids, labels.objects, strict=True):
                 yield from ((name, object_id, text) for text in one.references)
 
+    def object_names(self, split: SourceSplit) -> dict[ObjectKey, str]:
+        """Each object's own label, which `data.classes` may have turned into "others"."""
+        names = {}
+        for name in filter(self._labels.__contains__, self.scene_ids(split)):
+            labels = self._labels[name]
+            for object_id, one in zip(labels.ids, labels.objects, strict=True):
+                names[name, object_id] = one.label
+        return names
+
     def recipes(self, scene_ids: Sequence[str]) -> list[Recipe]:
-        """Any image or material may belong to a mesh, so a change to one has the scans read again."""
+        """A scan is read again when an image or a material changes, since any may belong to its mesh.
+
+        One without a stated up also depends on the scans that show which axis is usual.
+        """
         textures = sorted(path for path in self.root.rglob("*") if path.suffix.lower() in TEXTURES)
-        recipe = Recipe(["folder", READER_VERSION, __version__], digest([stamp(path) for path in textures]))
-        return [recipe] * len(scene_ids)
+        voters = [path for name in self._voters for path in self._scans.get(name, ())]
+        reader = ["folder", READER_VERSION, __version__]
+        stated, unstated = (
+            Recipe(reader, digest([stamp(path) for path in paths])) for paths in (textures, textures + voters)
+        )
+        return [unstated if self._labels[name].up is None else stated for name in scene_ids]
 
     def _read_labels(self, name: str, problems: Problems) -> None:
         if not self._json(name).exists():
@@ -120,12 +141,17 @@ class PlainFolder(Source):
         except (InputError, OSError) as error:
             problems.add(OTHER_LAYOUT if isinstance(error, OtherLayout) else BROKEN, str(error))
 
+    @property
+    def _voters(self) -> list[str]:
+        """A few of the scans whose label file states no up, from all over the folder."""
+        unstated = [name for name, labels in self._labels.items() if labels.up is None]
+        return unstated[:: max(len(unstated) // VOTERS, 1)][:VOTERS]
+
     @cached_property
     def _usual_up(self) -> str | None:
         """The axis that is up in most of a few scans whose label file and format state none."""
-        unstated = [name for name, labels in self._labels.items() if labels.up is None]
         poses = []
-        for name in unstated[:: max(len(unstated) // VOTERS, 1)][:VOTERS]:
+        for name in self._voters:
             with suppress(InputError, OSError):  # that scan's own turn reports it
                 scan = read_scan(self._scan(name))
                 if scan.up is None and not scan.aligned:

@@ -23,8 +23,8 @@ class Kind(NamedTuple):
 NO_SCANNET = Kind(
     "ScanNet is missing",
     "Request it at https://github.com/ScanNet/ScanNet, and set --data.scans to its root or to a scannet_data "
-    "folder, or to a folder of your own scans (docs/data.md lists the files). To try everything on generated "
-    "rooms instead, run `make demo`.",
+    "folder, or to a folder of your own scans (docs/labels.md lists the files). To try everything on "
+    "generated rooms instead, run `make demo`.",
 )
 NO_CAPTIONS = Kind(
     "Captions are missing",
@@ -36,7 +36,11 @@ NO_LISTS = Kind(
     "Put scannetv2_train.txt and scannetv2_val.txt (Tasks/Benchmark at https://github.com/ScanNet/ScanNet, "
     "or your own, one scan a line) in the --data.scans folder. ScanRefer needs no lists.",
 )
-EMPTY = Kind("A split has nothing in it", "Check the split lists and the captions.")
+EMPTY = Kind(
+    "A split has nothing in it",
+    "Check the split lists and the captions. Boxes without captions train a detector alone, with "
+    "--schedule.mle.epochs 0 --schedule.scst.epochs 0.",
+)
 BOTH_SPLITS = Kind(
     "Scans are in both the training and the validation split",
     "Remove each from one split's list and captions, or the validation scores would mean nothing.",
@@ -50,7 +54,7 @@ MISSING_FILES = Kind("Files are missing", "Add, download or export them; docs/da
 BROKEN = Kind("Files are broken", "Put right what each line names, or download or export the file again.")
 OTHER_LAYOUT = Kind(
     "Label files have another tool's layout",
-    "Convert them to ours, whose keys docs/data.md lists, or to labelCloud's.",
+    "Convert them to ours, whose keys docs/labels.md lists, or to labelCloud's.",
 )
 NO_CACHE = Kind(
     "The cache cannot be written", "Make room, or set --data.cache to a folder that you may write to."

@@ -63,9 +63,8 @@ def _json(described: Described) -> bytes:
         for file, one in described.items()
     }
     text = json.dumps(content, indent=2, allow_nan=False, ensure_ascii=False)  # people correct its captions
-    return (text + "\n").encode(
-        errors="backslashreplace"
-    )  # which spells a file name's stray byte as JSON does
+    # The backslash spells a file name's stray byte as JSON does.
+    return (text + "\n").encode(errors="backslashreplace")
 
 
 def _csv(described: Described) -> bytes:

@@ -21,6 +21,12 @@ CLOUDS, LABELS, CAPTIONS = "pointclouds", "labels", "captions"
 CLASSES_FILE = "_classes.json"
 DEGREES, RADIANS = "centroid_abs", "centroid_rel"
 """Its names for the two formats that we read."""
+MAX_RADIANS = math.pi + 0.01
+"""The largest angle that could be either."""
+DEGREE_STEP = 0.5
+"""The degrees by which one key press turns a box."""
+CLOUD_ENDINGS = (".ply", ".pcd", ".pts", ".xyz", ".xyzn", ".xyzrgb", ".bin")
+"""The scans that it opens."""
 LEVELLED = "levelled"
 """The frame of boxes that fit only the copy of a scan in `CLOUDS`, which was turned, scaled or moved."""
 SAME_BOX_IOU = 0.25
@@ -113,19 +119,25 @@ def _parse_box(where: str, entry: Any) -> tuple[LabelledObject, float]:
 
 
 def _full_turn(path: Path, angles: Sequence[float]) -> float:
-    """360 for degrees, or 2 pi for radians. Only labelCloud's list of classes names the format."""
+    """360 for degrees, or 2 pi for radians.
+
+    Only the list of classes names the format, and it may be wrong: a format that is chosen in labelCloud's
+    first dialog is saved there at once, but used only from the next start. So the angles must agree with it.
+    """
     largest = max(map(abs, angles), default=0)
-    if not 0 < largest <= math.pi + 0.01:
+    if not 0 < largest <= MAX_RADIANS:
         return 360
     classes_path = path.with_name(CLASSES_FILE)
     settings = read_json(classes_path) if classes_path.exists() else None
     stated = settings.get("format") if isinstance(settings, dict) else None
-    if stated not in (DEGREES, RADIANS):
+    seen = RADIANS if any(angle % DEGREE_STEP for angle in angles) else DEGREES
+    if stated != seen:
         raise InputError(
-            f"{path}: its rotations could be degrees or radians. Put labelCloud's {CLASSES_FILE} beside it, "
-            f'whose "format" is {DEGREES} for degrees or {RADIANS} for radians'
+            f"{path}: its rotations could be degrees or radians. They look like {seen}, which {CLASSES_FILE} "
+            f'beside it does not give as its "format". If they are radians, convert them to degrees or give '
+            f"{RADIANS} there. If they are degrees, add 180 to one of them, which leaves its box the same"
         )
-    return 360 if stated == DEGREES else math.tau
+    return 360 if seen == DEGREES else math.tau
 
 
 def _turned(box: LabelledObject, turns: float) -> LabelledObject:

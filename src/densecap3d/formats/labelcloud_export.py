@@ -13,7 +13,16 @@ from numpy.lib.recfunctions import unstructured_to_structured
 
 from densecap3d.formats.atomic import atomic_path
 from densecap3d.formats.descriptions import FORMAT_VERSION, object_entry
-from densecap3d.formats.labelcloud import CAPTIONS, CLASSES_FILE, CLOUDS, DEGREES, LABELS, LEVELLED
+from densecap3d.formats.labelcloud import (
+    CAPTIONS,
+    CLASSES_FILE,
+    CLOUD_ENDINGS,
+    CLOUDS,
+    DEGREES,
+    LABELS,
+    LEVELLED,
+    MAX_RADIANS,
+)
 from densecap3d.formats.mesh import GENERATED
 from densecap3d.formats.textfiles import read_json
 from densecap3d.geometry.frame import Frame
@@ -48,8 +57,8 @@ def write_labelcloud(folder: Path, source: Path, description: Description, class
     if np.abs(middle).max() > FAR:
         frame = replace(frame, origin=frame.to_file(middle))
     unmoved = np.allclose(frame.axes * frame.scale, np.eye(3)) and not frame.origin.any()
-    if in_place and not unmoved:
-        raise InputError(f"{source}: labelCloud needs a level copy of it in metres, so choose another --out")
+    if in_place and not (unmoved and source.suffix in CLOUD_ENDINGS):
+        raise InputError(f"{source}: labelCloud needs a level PLY copy of it in metres. Choose another --out")
     objects = [_in_frame(found, frame) for found in description]
 
     labels = {
@@ -84,11 +93,14 @@ def _in_frame(found: DescribedObject, frame: Frame) -> DescribedObject:
 
 
 def _box(found: DescribedObject) -> dict[str, Any]:
+    degrees = math.degrees(found.yaw) % 360
+    if 0 < degrees <= MAX_RADIANS:
+        degrees += 180  # the same box, at an angle that cannot be taken for radians
     return {
         "name": found.label,
         "centroid": dict(zip("xyz", found.center, strict=True)),
         "dimensions": dict(zip(("length", "width", "height"), found.size, strict=True)),
-        "rotations": {"x": 0, "y": 0, "z": math.degrees(found.yaw) % 360},
+        "rotations": {"x": 0, "y": 0, "z": degrees},
     }
 
 

@@ -174,16 +174,18 @@ def _has_objects(entry: Any) -> bool:
 def _scan_entry(path: Path, content: Any, names: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
     if _has_objects(content):
         return None, content
-    if not (isinstance(content, dict) and content and all(map(_has_objects, content.values()))):
+    entries = content.items() if isinstance(content, dict) else ()
+    scans = {name: entry for name, entry in entries if _has_objects(entry) or not name.startswith("_")}
+    if not scans or not all(map(_has_objects, scans.values())):
         raise OtherLayout(
             f"{path}: has another layout than ours and labelCloud's, so convert it. "
             f'Ours is {{"objects": [{EXAMPLE}]}}'
         )
-    name = next((name for name in names if name in content), next(iter(content)))
-    if len(content) > 1 and name not in names:
+    name = next((name for name in names if name in scans), next(iter(scans)))
+    if len(scans) > 1 and name not in names:
         called = " or ".join(map(repr, dict.fromkeys(names)))
-        raise InputError(f"{path}: describes {len(content):,} scans, and none of them is called {called}")
-    return name, content[name]
+        raise InputError(f"{path}: describes {len(scans):,} scans, and none of them is called {called}")
+    return name, scans[name]
 
 
 def _parse_up(path: Path, up: Any) -> np.ndarray | None:

@@ -72,8 +72,8 @@ def parse_object(where: str, entry: Any, also: Collection[str] = ()) -> Labelled
     score = optional_number(where, fields, "score")
     captions = _texts(where, fields.get("captions"))
     drafts = _texts(where, fields.get("caption"))
-    if score is None and captions is None:  # no model wrote this object
-        captions, drafts = drafts, None
+    if score is None and drafts is not None:  # no model wrote this object, so its `caption` is a person's
+        captions, drafts = (*drafts, *(captions or ())), None
     object_id = None if fields.get("id") is None else parse_id(fields["id"], where, "id")
     own = {key: fields[key] for key in also if key in fields}
     return LabelledObject(label, center, size, yaw, captions, drafts or (), object_id, score, own)
