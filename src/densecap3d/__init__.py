@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 __all__ = ["InputError", "load", "metrics", "ops", "read_annotations", "read_scan", "viz"]
 
 # Has PyTorch ask for huge pages for large CPU tensors, whose page faults can otherwise take half of a step.
