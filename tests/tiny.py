@@ -162,7 +162,7 @@ def refused(args, capsys):
     with pytest.raises(SystemExit) as stop:
         main([str(arg) for arg in args])
     message = capsys.readouterr().err
-    assert stop.value.code == 2
+    assert stop.value.code == 2, message
     assert "Traceback" not in message
     assert "usage:" not in message
     return message

@@ -165,6 +165,7 @@ def test_a_config_of_format_1_means_what_it_meant(rooms, tmp_path):
         "--model.network.detector.fit_points=0",
         "--model.network.local_boxes=0",
         "--model.decoding=beam",
+        "--schedule.norm_batches=0",
     )
     today = run(
         [*fit_args("bica-fast", rooms, tmp_path, (2, 2, 1), "bica-fast"), *recipe, "--trainer.max_steps=14"],
