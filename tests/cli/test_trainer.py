@@ -153,8 +153,9 @@ def test_every_shipped_config_takes_a_step_in_each_phase(name, rooms, tmp_path):
     model = next((model for model in ("spacap3d", "vote2cap-pp", "boxes") if model in name), "bica")
     epochs = (int(model != "boxes"), 1, 1)
     args = [*fit_args(model, rooms, tmp_path, epochs, name), "--trainer.limit_train_batches=1"]
-    phases = results(run(args, tmp_path))["phases"]
-    assert [phase["checkpoint"]["step"] for phase in phases.values()] == [1, 2, 3][: sum(epochs)]
+    extra = ["--schedule.extra.distill.epochs=1"] if name == "boxes.yaml" else []
+    phases = results(run([*args, *extra], tmp_path))["phases"]
+    assert [phase["checkpoint"]["step"] for phase in phases.values()] == [1, 2, 3][: sum(epochs) + len(extra)]
 
 
 def test_a_config_builds_on_each_of_several_bases_once_wherever_it_lies(tmp_path):

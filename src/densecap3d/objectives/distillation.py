@@ -55,7 +55,6 @@ class ConsensusDistillation(Objective):
         log_probs = network.decoder.log_probs(prompt, tokens[:, None])[:, 0]
         return {"caption": likelihood_loss(log_probs, tokens, targets.counted)}
 
-    @torch.compiler.disable
     def _teachers_captions(self, network: Network[Any], batch: Batch) -> Tensor:
         """(C, T) tokens for the objects of the batch's captions."""
         keys, device = batch.caption_keys, batch.center.device
