@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 MODEL ?= bica
 BIN := .venv/bin
+# Three workers keep two cores busy while a test waits for a browser or another process.
+WORKERS ?= -n 3 --dist loadfile
 # Where test-newest and test-lowest keep their environments.
 ENVS ?= build/envs
 
@@ -21,7 +23,7 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(WORKERS)
 
 # The tests with the newest release of every dependency, and with the lowest that setup.cfg states.
 test-newest: RELEASES = --upgrade --upgrade-strategy eager
@@ -31,7 +33,7 @@ test-newest test-lowest: test-%:
 	$(PYTHON) -m venv $(ENVS)/$*
 	$(ENVS)/$*/bin/pip install --quiet $(RELEASES) -e ".[dev]"
 	$(ENVS)/$*/bin/pip freeze --exclude-editable | xargs
-	$(ENVS)/$*/bin/pytest $(or $(ARGS),-n 2 --dist loadfile)
+	$(ENVS)/$*/bin/pytest $(or $(ARGS),$(WORKERS))
 
 $(ENVS)/lowest.txt: setup.cfg
 	mkdir -p $(ENVS)

@@ -9,7 +9,7 @@ from densecap3d.data.rooms.write import write_rooms
 
 
 def pytest_configure():
-    torch.set_num_threads(1)  # the tests run in one process per core
+    torch.set_num_threads(1)  # the tests run in several processes
     os.environ["OMP_NUM_THREADS"] = "1"
 
 

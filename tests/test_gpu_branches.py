@@ -89,7 +89,7 @@ def without_dropout(model, rooms, cache):
     for layer in module.modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0
-    module.noise = lambda boxes: boxes
+    module.noise = lambda boxes, classes: boxes
     module.objectives["scst"] = SelfCritical(beams=2, objects=4)
     module.objectives["scst"].setup(room_references(batch))
     return module.double(), in_float64(batch)

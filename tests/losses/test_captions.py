@@ -3,6 +3,7 @@ import torch
 from tests.tiny import built_with_batch, tiny_module
 
 from densecap3d.losses.captions import likelihood_loss, self_critical_loss
+from densecap3d.metrics import CiderReward
 from densecap3d.objectives import SelfCritical
 
 TOKENS = torch.tensor([[4, 5, 3], [4, 3, 0], [4, 4, 3]])
@@ -21,12 +22,14 @@ def test_the_advantage_weighs_each_captions_mean_log_probability():
     assert loss == pytest.approx((1 * 2 - 3 * 5) / 2)
 
 
-def test_scst_learns_from_the_gain_over_the_greedy_caption(rooms, tmp_path):
+def test_scst_learns_from_the_gain_over_the_greedy_caption(rooms, tmp_path, monkeypatch):
     module, batch = built_with_batch(tiny_module("bica"), rooms, tmp_path)
     module.objectives["scst"] = critic = SelfCritical(beams=2)
+    critic.setup({key: [("a", "chair")] for key in batch.caption_keys})
 
     def terms(beams, greedy):
-        critic.reward = lambda captions, keys: torch.tensor([beams, beams, greedy]).expand(len(keys), -1)
+        rewards = torch.tensor([beams, beams, greedy])
+        monkeypatch.setattr(CiderReward, "score", lambda _, tokens, objects: rewards.expand(len(objects), -1))
         return module.eval().losses(batch, ["scst"]).terms
 
     assert terms(3.0, 3.0)["caption"] == 0

@@ -1,11 +1,13 @@
 """The entry point behind `densecap3d`, `lightning` and `python -m densecap3d`."""
 
 import argparse
+import gc
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from densecap3d import __version__
 from densecap3d.structures.errors import InputError, printable
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     usual_format, warnings.formatwarning = warnings.formatwarning, one_line
     try:
         with stopping_at_once():
-            import_module(f"densecap3d.cli.{COMMANDS[command][0]}").run(command, list(argv[1:]))
+            _import_command(command).run(command, list(argv[1:]))
     except Stopped as stop:
         parser.exit(128 + stop.signal, f"densecap3d {command}: stopped by {stop.signal.name}\n")
     except KeyboardInterrupt:
@@ -55,3 +57,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(2, f"densecap3d {command}: error: {printable(error)}\n")
     finally:
         warnings.formatwarning = usual_format
+
+
+def _import_command(command: str) -> ModuleType:
+    """The garbage collector would walk the libraries' objects again and again while they are imported."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"densecap3d.cli.{COMMANDS[command][0]}")
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -104,7 +104,7 @@ class CLI(LightningCLI):
         recipe = self.config.clone()
         if self.command == "fit":  # or the saved config would go back into this run's folder
             recipe["ckpt_path"] = None
-        config = yaml.safe_load(self.parser.dump(recipe, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(recipe, skip_none=False, skip_validation=True))
         config.pop("import", None)
         sections = {key: self.config_init[key] for key in (*SECTIONS, "wandb")}
         return CaptionTrainer(**sections, config=config, **self.config_init["trainer"])

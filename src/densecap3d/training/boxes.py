@@ -52,7 +52,7 @@ class BoxCaptionerModule(CaptioningModule):
     ) -> None:
         super().__init__(decoding=decoding, **kwargs)
         self.config, self.noise = network, noise
-        self._step_noise = noise
+        self._distilling = False  # in the present step
         if self.detection_loss:
             raise InputError("the box captioner takes no detection_loss: it is given its boxes")
         self.hparams.pop("proposals", None)  # it is data, and a checkpoint names no file of its user's
@@ -87,14 +87,14 @@ class BoxCaptionerModule(CaptioningModule):
         return replace(predictor, inputs=replace(predictor.inputs, need_points=not self.reads_boxes))
 
     def losses(self, batch: Batch, objectives: Sequence[str] = ("detection", "caption")) -> Losses:
-        distilling = all(name in self._distillations for name in objectives)
-        self._step_noise = self.noise.for_distillation() if distilling else self.noise
+        self._distilling = all(name in self._distillations for name in objectives)
         return super().losses(batch, objectives)
 
     def detect(self, batch: Batch, for_loss: bool) -> BoxOutput:
         boxes = self._boxes(batch)
         if self.training:
-            boxes = self._step_noise(boxes, self.classes)
+            noise = self.noise.for_distillation() if self._distilling else self.noise
+            boxes = noise(boxes, self.classes)
         return self.network.detector.encode(batch.points, boxes)
 
     def detection_losses(self, found: BoxOutput, batch: Batch) -> tuple[Terms, Tensor]:
